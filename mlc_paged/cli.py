@@ -1,0 +1,71 @@
+"""The `mlc-paged` command, and what the scripts share with it."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import tyro
+
+from mlc_paged.errors import UserError
+from mlc_paged.options import DEFAULT_MODEL, BuildOptions
+
+Arguments = TypeVar("Arguments")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildCommand(BuildOptions):
+    """Compile a Hugging Face Llama checkpoint into an artifact, and print its folder."""
+
+    model: str = DEFAULT_MODEL
+    """A Hugging Face id or a checkpoint folder. Given an artifact, compiles its library again."""
+
+
+def parse(
+    kind: type[Arguments], argv: Sequence[str] | None = None, prog: str | None = None
+) -> Arguments:
+    config = (tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone)
+    return tyro.cli(kind, args=argv, prog=prog, use_underscores=True, config=config)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """Shows progress on stderr, and turns a user's error into one message and an exit status."""
+    os.environ.setdefault(
+        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
+    )  # such as "PyTorch was not found"
+    log = logging.getLogger("mlc_paged")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _build(argv: Sequence[str]) -> None:
+    command = parse(BuildCommand, argv, "mlc-paged build")
+    from mlc_paged.compiler.build import build
+
+    print(build(command.model, command))
+
+
+COMMANDS = {"build": _build}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    usage = f"usage: mlc-paged {{{','.join(COMMANDS)}}} [--help] ..."
+    with reporting():
+        if name in ("-h", "--help"):
+            print(usage)
+        elif name in COMMANDS:
+            COMMANDS[name](rest)
+        else:
+            raise UserError(f"Unknown command {name!r}. {usage}")

@@ -1,0 +1,247 @@
+"""The build: works out which parts of an artifact are missing or stale, and makes those.
+
+TVM and transformers take seconds to import, so they are imported only where work is due.
+"""
+
+import importlib.metadata
+import json
+import logging
+import time
+from dataclasses import asdict, replace
+from importlib import resources
+from pathlib import Path
+from typing import TypeVar
+
+from mlc_paged.artifact import Library, Manifest, Part, Recipe, digest, is_artifact
+from mlc_paged.compiler import convert, model_config
+from mlc_paged.compiler.checkpoint import TOKENIZER_EXTRAS, TOKENIZER_FILES, Checkpoint
+from mlc_paged.compiler.folder import Update, choose_folder, manifest_in, updating
+from mlc_paged.errors import UserError
+from mlc_paged.options import DEFAULT_CACHE_TYPE, BuildOptions
+from mlc_paged.target import Target
+from relax_models.config import LlamaConfig
+from relax_models.weights import WeightSpec, plan_weights
+
+DTYPES = {"q0f32": "float32", "q0f16": "float16", "q0bf16": "bfloat16"}
+
+log = logging.getLogger(__name__)
+AnyPart = TypeVar("AnyPart", bound=Part)
+
+
+def build(model: str, options: BuildOptions) -> Path:
+    """Gives the artifact's folder."""
+    if options.use_vllm_attention:
+        log.warning("--use_vllm_attention is deprecated: use --paged_kv_cache_type vllm.")
+    try:
+        if is_artifact(model):
+            return _recompile(Path(model), options)
+        target = Target.parse(options.target)
+        return _build_checkpoint(Checkpoint(model), target, options)
+    except OSError as error:
+        raise UserError(
+            f"The build failed: {error}. Check the paths, permissions and free space."
+        ) from None
+
+
+def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildOptions) -> str:
+    if options.quantization != "auto":
+        if target.on_gpu and DTYPES[options.quantization] == "float32":
+            raise UserError(
+                f"{options.quantization} is for the CPU. On CUDA use q0bf16 or q0f16, or add --target cpu."
+            )
+        return options.quantization
+    dtype = checkpoint.raw_config.get("dtype") or checkpoint.raw_config.get("torch_dtype")
+    if dtype is None and checkpoint.has_local_weights:
+        dtype = next(
+            (info.dtype for info in checkpoint.tensors.values() if len(info.shape) == 2), None
+        )
+    if dtype in ("float16", "bfloat16"):
+        return "q0f16" if dtype == "float16" else "q0bf16"
+    if target.on_gpu:
+        log.info("CUDA kernels take 16-bit weights, so this model is built as q0bf16.")
+    return "q0bf16" if target.on_gpu else "q0f32"
+
+
+def _read_recipe(
+    checkpoint: Checkpoint, target: Target, quantization: str, options: BuildOptions
+) -> Recipe:
+    config = model_config.read_config(checkpoint)
+    model_config.check_kernels_fit(checkpoint, config, target.on_gpu)
+    if options.max_seq_len and options.max_seq_len > config.max_seq_len:
+        raise UserError(
+            f"--max_seq_len {options.max_seq_len} is past the model's own limit. Use at most {config.max_seq_len}."
+        )
+    config = replace(config, max_seq_len=options.max_seq_len or config.max_seq_len)
+    plan = plan_weights(config, DTYPES[quantization], target.on_gpu)
+    stored_config, stored_plan = json.loads(
+        json.dumps([asdict(config), [asdict(spec) for spec in plan]])
+    )
+    cache_type = options.requested_cache_type or DEFAULT_CACHE_TYPE
+    return Recipe(
+        target.device, quantization, cache_type, options.kv_cache_dtype, stored_config, stored_plan
+    )
+
+
+def _weight_plan(recipe: Recipe) -> list[WeightSpec]:
+    return [WeightSpec(**spec) for spec in recipe.weight_plan]
+
+
+def _if_current(part: AnyPart | None, key: str, folder: Path) -> AnyPart | None:
+    return part if part and part.key == key and not part.first_damaged_file(folder) else None
+
+
+def code_key() -> str:
+    """Changes with the code that makes artifacts."""
+    roots = [
+        Path(str(resources.files(name)))
+        for name in ("tir_kernels", "relax_models", "mlc_paged.compiler")
+    ]
+    sources = [
+        path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".cc")
+    ]
+    return digest(b"".join(path.read_bytes() for path in sources))
+
+
+def _library_key(recipe: Recipe, target: Target) -> str:
+    return digest(
+        [asdict(recipe), target.arch, importlib.metadata.version("apache-tvm"), code_key()]
+    )
+
+
+def _build_checkpoint(checkpoint: Checkpoint, target: Target, options: BuildOptions) -> Path:
+    quantization = _choose_quantization(checkpoint, target, options)
+    words = [quantization, options.requested_cache_type or DEFAULT_CACHE_TYPE]
+    words += [f"len{options.max_seq_len}"] if options.max_seq_len else []
+    suffix = "-".join([*words, f"cuda-{target.arch}" if target.on_gpu else "cpu"])
+    root = Path(options.artifact_path).expanduser().absolute()
+
+    # Parsing a config takes seconds, so an earlier build's result serves while its inputs stand.
+    config_key = digest([checkpoint.raw_config, suffix, code_key()])
+    earlier = (manifest_in(path) for path in root.glob(f"*-{suffix}"))
+    recipe = next((m.recipe for m in earlier if m and m.config_key == config_key), None)
+    recipe = recipe or _read_recipe(checkpoint, target, quantization, options)
+    if not options.build_model_only:
+        model_config.check_tensors(checkpoint, _weight_plan(recipe))
+
+    def completes(half: Manifest) -> bool:
+        """Whether this is the other partial build of the same model."""
+        if options.build_model_only:
+            return half.recipe == recipe and (half.library is None or half.model == checkpoint.name)
+        same_name = half.model == checkpoint.name
+        return (
+            half.recipe == recipe
+            and half.weights is None
+            and (same_name or options.convert_weights_only)
+        )
+
+    folder = choose_folder(root, checkpoint.name, suffix, checkpoint.source_key, completes)
+    with updating(folder) as update:
+        old = manifest_in(folder)
+        fresh = Manifest(
+            checkpoint.name, checkpoint.source_key, config_key, recipe, checkpoint.eos_token_ids()
+        )
+        if (
+            old
+            and old.weights
+            and options.build_model_only
+            and old.source_key != checkpoint.source_key
+        ):
+            new = old  # the weights, the tokenizer and the end tokens are the other half's
+        else:
+            new = _convert_checkpoint(
+                checkpoint, fresh, old or fresh, update, options.build_model_only
+            )
+        if options.convert_weights_only:
+            library = old.library if old and old.recipe == recipe else None
+        else:
+            library = _if_current(old and old.library, _library_key(recipe, target), folder)
+            library = library or _compile(recipe, target, update)
+        new = replace(new, library=library)
+        if new == old:
+            log.info("The artifact is up to date.")
+        else:
+            update.commit(new)
+    return folder
+
+
+def _convert_checkpoint(
+    checkpoint: Checkpoint, new: Manifest, old: Manifest, update: Update, skip_weights: bool
+) -> Manifest:
+    tokenizer = None
+    if checkpoint.has_tokenizer:
+        key = digest(checkpoint.stamp([*TOKENIZER_FILES, *TOKENIZER_EXTRAS]))
+        tokenizer = _if_current(old.tokenizer, key, update.folder)
+        if tokenizer is None:
+            log.info("Converting the tokenizer")
+            convert.convert_tokenizer(checkpoint, update.scratch / f"tokenizer-{key}")
+            tokenizer = Part(key, update.sizes("tokenizer-"))
+
+    stamp = checkpoint.stamp(checkpoint.weight_files)
+    key = digest([new.recipe.weight_plan, stamp])
+    weights = _if_current(old.weights, key, update.folder)
+    if weights is None and not skip_weights:
+        convert.convert_weights(
+            checkpoint, _weight_plan(new.recipe), update.scratch / f"weights-{key}"
+        )
+        weights = Part(key, update.sizes("weights-"))
+    elif not stamp and old.recipe.weight_plan == new.recipe.weight_plan:
+        weights = old.weights  # the checkpoint's own were deleted after their conversion
+    return replace(new, tokenizer=tokenizer, weights=weights)
+
+
+def _compile(recipe: Recipe, target: Target, update: Update) -> Library:
+    log.info("Compiling the library for %s", target.arch)
+    started = time.monotonic()
+    from mlc_paged.compiler.toolchain import require_compilers
+
+    require_compilers()
+    from mlc_paged.compiler.library import compile_library
+    from relax_models.llama import llama_module
+
+    config, dtype = LlamaConfig(**recipe.config), DTYPES[recipe.quantization]
+    module = llama_module(
+        config, _weight_plan(recipe), target.arch, recipe.paged_kv_cache_type, dtype
+    )
+    path = update.scratch / "compiled.so"
+    compile_library(module, target, path)
+    path.rename(update.scratch / Library.name_for(path.read_bytes()))
+    log.info("Compiled in %.0f s", time.monotonic() - started)
+    tvm_version = importlib.metadata.version("apache-tvm")
+    return Library(_library_key(recipe, target), update.sizes("library-"), target.arch, tvm_version)
+
+
+def check_options_match(folder: Path, recipe: Recipe, options: BuildOptions) -> None:
+    """An artifact keeps the options that it was built with."""
+    device = options.target.partition(":")[0]
+    settings = {
+        "target": (device, recipe.device),
+        "paged_kv_cache_type": (options.requested_cache_type, recipe.paged_kv_cache_type),
+        "quantization": (options.quantization, recipe.quantization),
+        "kv_cache_dtype": (options.kv_cache_dtype, recipe.kv_cache_dtype),
+        "max_seq_len": (options.max_seq_len, recipe.config["max_seq_len"]),
+    }
+    for name, (asked, recorded) in settings.items():
+        if asked not in (None, "auto", recorded):
+            raise UserError(
+                f"{folder} was built with --{name} {recorded}. For {asked}, build again from the checkpoint."
+            )
+
+
+def _recompile(folder: Path, options: BuildOptions) -> Path:
+    if options.convert_weights_only:
+        raise UserError(
+            f"{folder} is an artifact, and --convert_weights_only needs a checkpoint as --model."
+        )
+    with updating(folder) as update:
+        old = Manifest.read(folder)
+        check_options_match(folder, old.recipe, options)
+        flag = options.target
+        if flag == "auto":
+            cross_compiled = (
+                old.recipe.device == "cuda" and old.library and not Target.parse(flag).on_gpu
+            )
+            flag = (
+                f"cuda:{old.library.arch}" if old.library and cross_compiled else old.recipe.device
+            )
+        update.commit(replace(old, library=_compile(old.recipe, Target.parse(flag), update)))
+    return folder.absolute()

@@ -1,0 +1,123 @@
+"""Compiles a Relax module and its kernels into a shared library."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import IRModule, relax, tirx
+
+from mlc_paged.compiler import cuda_toolchain
+from mlc_paged.target import Target
+
+TIR_PIPELINE = "mlc_paged"
+
+
+def _map_calls(function: relax.Function, op_name: str, rewrite: Any) -> relax.Function:
+    op = tvm.ir.Op.get(op_name)
+    return tvm_ffi.structural_map(
+        function, (relax.Call, lambda call: rewrite(call) if call.op.same_as(op) else call)
+    )
+
+
+@tvm.transform.module_pass(opt_level=0)
+def _bucket_allocations(mod: IRModule, _context: Any) -> IRModule:
+    """Rounds the sizes of temporaries up to powers of two.
+
+    TVM's pool reuses only a buffer of the very same size, so it would otherwise keep one set of
+    temporaries for every token count that it ever saw.
+    """
+
+    def round_up(call: relax.Call) -> relax.Call:
+        (size,) = call.args[0].values
+        if isinstance(size, tirx.IntImm):
+            return call
+        rounded = size
+        for bits in range(40, 11, -1):
+            rounded = tirx.Select(size <= 2**bits, tirx.const(2**bits, "int64"), rounded)
+        return relax.Call(
+            call.op, [relax.ShapeExpr([rounded]), *call.args[1:]], call.attrs, call.ty_args
+        )
+
+    for name, function in list(mod.functions_items()):
+        if isinstance(function, relax.Function) and name.name_hint != "allocate_kv_cache":
+            mod[name] = _map_calls(function, "relax.memory.alloc_storage", round_up)
+    return relax.transform.Normalize()(mod)
+
+
+def _relax_passes() -> tvm.transform.Pass:
+    """Models call finished kernels, so nothing is left to legalize, fuse or schedule."""
+    passes = relax.transform
+    return tvm.transform.Sequential(
+        [
+            passes.RemovePurityChecking(),
+            passes.StaticPlanBlockMemory(),
+            passes.LowerAllocTensor(),
+            _bucket_allocations,
+            passes.LowerRuntimeBuiltin(),
+            passes.ComputePrimValue(),
+            passes.VMShapeLower(),
+            passes.AttachGlobalSymbol(),
+        ]
+    )
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _keep_locals_on_stack(function: tirx.PrimFunc, _mod: IRModule, _context: Any) -> tirx.PrimFunc:
+    """On the host, TVM would take even a scalar from the heap, and so out of LLVM's registers."""
+
+    def pin(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
+        return tirx.AllocBuffer(
+            allocation.buffer, annotations={"disable_lower_builtin": tirx.const(1)}
+        )
+
+    return tvm_ffi.structural_map(function, (tirx.AllocBuffer, pin))
+
+
+def _tir_passes() -> tuple[Any, ...]:
+    """Scheduled (S-TIR) and thread-level (TIRx) functions each need their own lowering."""
+    lower_scheduled, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    lower_explicit = tirx.get_tir_pipeline("tirx")[0]
+
+    def is_scheduled(function: tirx.PrimFunc) -> bool:
+        return bool(function.attrs.get("s_tir", False))
+
+    @tvm.transform.module_pass(opt_level=0)
+    def lower(mod: IRModule, _context: Any) -> IRModule:
+        lowered = lower_scheduled(tirx.transform.Filter(is_scheduled)(mod))
+        lowered.update(lower_explicit(tirx.transform.Filter(lambda f: not is_scheduled(f))(mod)))
+        return lowered
+
+    return (
+        lower,
+        lambda: tvm.transform.Sequential([_keep_locals_on_stack, finalize_host()]),
+        finalize_device,
+    )
+
+
+tirx.register_tir_pipeline(TIR_PIPELINE, _tir_passes)
+
+
+def _tvm_target(target: Target) -> tvm.target.Target:
+    if target.on_gpu:
+        return tvm.target.Target({"kind": "cuda", "arch": target.arch}, host="llvm")
+    return tvm.target.Target(
+        {"kind": "llvm", "mcpu": target.arch if "x86" in target.arch else "generic"}
+    )
+
+
+def compile_library(mod: IRModule, target: Target, path: Path) -> None:
+    tvm_target = _tvm_target(target)
+    with contextlib.ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        addons = []
+        if target.on_gpu:
+            cuda_toolchain.enable(target.arch, scratch)
+            addons.append(cuda_toolchain.compile_cublas_binding(scratch))
+        with tvm_target:
+            executable = tvm.compile(
+                mod, tvm_target, relax_pipeline=_relax_passes(), tir_pipeline=TIR_PIPELINE
+            )
+        executable.export_library(str(path), addons=[str(addon) for addon in addons])

@@ -1,0 +1,89 @@
+"""Opens an artifact's library and weights, or says why they cannot run here."""
+
+import importlib.metadata
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from mlc_paged.artifact import Library, Manifest, recompile_command
+from mlc_paged.errors import UserError
+from mlc_paged.runtime.device import Device, Tensor, view
+from mlc_paged.target import NO_GPU, Target
+
+DUMMY_STD = 0.02
+
+
+def runnable_library(folder: Path, manifest: Manifest) -> Library:
+    library, recompile = manifest.library, recompile_command(folder)
+    if library is None:
+        raise UserError(f"{folder} has weights but no library. Compile it: {recompile}")
+    if reason := Target(library.arch).mismatch():
+        remedy = (
+            "Build the checkpoint with --target cpu."
+            if reason == NO_GPU
+            else f"Recompile it: {recompile}"
+        )
+        raise UserError(
+            f"{folder} is built for {manifest.recipe.device} {library.arch}, but {reason}. {remedy}"
+        )
+    installed = importlib.metadata.version("apache-tvm")
+    if installed != library.tvm_version:
+        raise UserError(
+            f"{folder} is built with TVM {library.tvm_version}, and this is TVM {installed}. Recompile it: {recompile}"
+        )
+    if damaged := library.first_damaged_file(folder):
+        raise UserError(f"{damaged} is missing or damaged. Recompile it: {recompile}")
+    return library
+
+
+def weight_bytes(specs: list[dict[str, Any]]) -> int:
+    return sum(math.prod(spec["shape"]) * np.dtype(spec["dtype"]).itemsize for spec in specs)
+
+
+def load_weights(
+    folder: Path, manifest: Manifest, specs: list[dict[str, Any]], device: Device
+) -> list[Tensor]:
+    if manifest.weights is None:
+        raise UserError(
+            f"{folder} has no weights. Add them by building the checkpoint with "
+            '--convert_weights_only and the same flags, or use load_format="dummy".'
+        )
+    if damaged := manifest.weights.first_damaged_file(folder):
+        raise UserError(f"{damaged} is missing or cut short. Copy or build the artifact again.")
+    tensors = {}
+    for path in (folder / name for name in manifest.weights.files):
+        try:
+            with safe_open(path, "numpy") as file:
+                tensors |= {name: device.upload(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise UserError(
+                f"{path} is damaged ({error}). Copy or build the artifact again."
+            ) from None
+    for spec in specs:
+        tensor = tensors.get(spec["name"])
+        if tensor is None or (list(tensor.shape), str(tensor.dtype)) != (
+            spec["shape"],
+            spec["dtype"],
+        ):
+            raise UserError(
+                f"The weight {spec['name']} in {folder} does not fit the library. Build the artifact again."
+            )
+    return [tensors[spec["name"]] for spec in specs]
+
+
+def dummy_weights(library: Any, specs: list[dict[str, Any]], device: Device) -> list[Tensor]:
+    """Matrices are drawn on the device. The few vectors have another dtype, and come from NumPy."""
+    tensors = []
+    for seed, spec in enumerate(specs):
+        shape, dtype = spec["shape"], spec["dtype"]
+        if len(shape) == 1:
+            tensors.append(
+                device.upload(np.random.default_rng(seed).normal(0, DUMMY_STD, shape).astype(dtype))
+            )
+        else:
+            tensors.append(device.empty(shape, dtype))
+            library["_fill_dummy"](seed, view(tensors[-1], [math.prod(shape)]))
+    return tensors

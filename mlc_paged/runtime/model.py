@@ -1,0 +1,174 @@
+"""`CompiledModel`: the library's functions as methods, with NumPy in and out."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import ArrayLike, NDArray
+
+from mlc_paged.artifact import Manifest
+from mlc_paged.errors import UserError
+from mlc_paged.options import check_integer
+from mlc_paged.runtime import loading
+from mlc_paged.runtime.checks import Batch, IntArray, as_indices, require_range
+from mlc_paged.runtime.device import Device, Tensor, read
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Opaque. Its memory is freed with the last reference to it."""
+
+    tensor: Tensor
+    num_blocks: int
+    geometry: tuple[Any, ...]  # equal for models that can share a cache
+
+
+class CompiledModel:
+    """An artifact, loaded. docs/library.md defines the arguments of the forward methods."""
+
+    def __init__(self, artifact: str | os.PathLike[str], load_format: str = "auto") -> None:
+        if load_format not in ("auto", "dummy"):
+            raise UserError(f"Unknown load_format {load_format!r}. Use auto or dummy.")
+        self.folder = Path(artifact).expanduser()
+        self.manifest = Manifest.read(self.folder)
+        path = self.folder / loading.runnable_library(self.folder, self.manifest).file
+        self.device = Device(on_gpu=self.manifest.recipe.device == "cuda")
+        self.library = self.device.open_library(path)
+        self._allocate = self.device.open_library(path, pooled=False)["allocate_kv_cache"]
+        self.metadata: dict[str, Any] = json.loads(self.get_metadata())
+        self.block_size: int = self.metadata["block_size"]
+        names = ("device", "block_size", "num_layers", "num_kv_heads", "head_dim", "kv_cache_dtype")
+        self._geometry = tuple(self.metadata[name] for name in names)
+
+        specs = self.metadata["weights"]
+        self.device.require_memory(
+            loading.weight_bytes(specs), "The weights", "Use a smaller model or precision."
+        )
+        self.device.prepare_thread()
+        if load_format == "dummy":
+            self.weights = tvm_ffi.Array(loading.dummy_weights(self.library, specs, self.device))
+        else:
+            self.weights = tvm_ffi.Array(
+                loading.load_weights(self.folder, self.manifest, specs, self.device)
+            )
+
+    def get_metadata(self) -> str:
+        return str(self.library["get_metadata"]())
+
+    def allocate_kv_cache(self, num_blocks: int) -> KVCache:
+        check_integer("num_blocks", num_blocks, 1, 2**31 // self.block_size)
+        num_blocks = int(num_blocks)
+        self.device.require_memory(
+            num_blocks * self.metadata["block_bytes"], f"{num_blocks} blocks", "Ask for fewer."
+        )
+        self.device.prepare_thread()
+        return KVCache(self._allocate(num_blocks), num_blocks, self._geometry)
+
+    def copy_blocks(self, kv_cache: KVCache, pairs: ArrayLike) -> None:
+        """Copies each (source, destination) pair in every layer, in order."""
+        self._check_cache(kv_cache)
+        if hasattr(pairs, "__len__") and len(pairs) == 0:
+            return
+        checked = as_indices("pairs", pairs, None, 2)
+        require_range("pairs", checked, 0, kv_cache.num_blocks, "those are the cache's blocks")
+        self.device.prepare_thread()
+        self.library["copy_blocks"](kv_cache.tensor, self.device.upload(checked))
+
+    def prefill(
+        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
+        slot_mapping: ArrayLike, block_tables: ArrayLike, query_lens: ArrayLike,
+    ) -> Logits:  # fmt: skip
+        """Logits `[B, V]` of each sequence's last token."""
+        ids = as_indices("input_ids", input_ids, None)
+        return self._checked(
+            "prefill", ids, positions, seq_lens, kv_cache, slot_mapping, block_tables, query_lens
+        )
+
+    def evaluate_multi_query(
+        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
+        slot_mapping: ArrayLike, block_tables: ArrayLike, query_lens: ArrayLike,
+    ) -> Logits:  # fmt: skip
+        """Logits `[T, V]` of every token."""
+        ids = as_indices("input_ids", input_ids, None)
+        return self._checked(
+            "evaluate_multi_query",
+            ids,
+            positions,
+            seq_lens,
+            kv_cache,
+            slot_mapping,
+            block_tables,
+            query_lens,
+        )
+
+    def decode(
+        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
+        slot_mapping: ArrayLike, block_tables: ArrayLike,
+    ) -> Logits:  # fmt: skip
+        """Logits `[B, V]` of one new token a sequence."""
+        ids = as_indices("input_ids", input_ids, None)
+        return self._checked(
+            "decode", ids, positions, seq_lens, kv_cache, slot_mapping, block_tables, [1] * len(ids)
+        )
+
+    def decode_multi_query(
+        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
+        slot_mapping: ArrayLike, block_tables: ArrayLike,
+    ) -> Logits:  # fmt: skip
+        """Logits `[B, Q, V]` of Q new tokens a sequence."""
+        ids = as_indices("input_ids", input_ids, None, None)
+        seqs, queries = ids.shape
+        check_integer(
+            "The number of queries (input_ids' columns)",
+            queries,
+            1,
+            self.metadata["max_decode_queries"],
+        )
+        return self._checked(
+            "decode_multi_query",
+            ids,
+            positions,
+            seq_lens,
+            kv_cache,
+            slot_mapping,
+            block_tables,
+            [queries] * seqs,
+        )
+
+    def launch(self, function: str, batch: Batch, kv_cache: KVCache) -> Tensor:
+        """For the engine: trusts the indices, and leaves the logits on the device."""
+        self.device.prepare_thread()
+        ids, positions, seq_lens, slots, tables, query_lens = map(
+            self.device.upload, vars(batch).values()
+        )
+        extra = [] if function.startswith("decode") else [query_lens]
+        return self.library[function](
+            ids, positions, seq_lens, kv_cache.tensor, slots, tables, *extra, self.weights
+        )
+
+    def _check_cache(self, kv_cache: KVCache) -> None:
+        if not isinstance(kv_cache, KVCache) or kv_cache.geometry != self._geometry:
+            raise UserError("kv_cache must come from this model's allocate_kv_cache.")
+
+    def _checked(
+        self, function: str, ids: IntArray, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
+        slot_mapping: ArrayLike, block_tables: ArrayLike, query_lens: ArrayLike,
+    ) -> Logits:  # fmt: skip
+        self._check_cache(kv_cache)
+        counts = as_indices("query_lens", query_lens, None)
+        batch = Batch(
+            ids,
+            as_indices("positions", positions, ids.size),
+            as_indices("seq_lens", seq_lens, len(counts)),
+            as_indices("slot_mapping", slot_mapping, ids.size),
+            as_indices("block_tables", block_tables, len(counts), None),
+            counts,
+        )
+        batch.check(self.metadata, kv_cache.num_blocks)
+        return read(self.launch(function, batch, kv_cache))

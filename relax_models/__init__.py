@@ -1,0 +1,1 @@
+"""Relax model definitions. `config` and `weights` work without TVM."""

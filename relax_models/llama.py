@@ -1,0 +1,153 @@
+"""Llama in Relax: one forward pass, exported as the library's four forward functions."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from tvm import DataType, IRModule, ir, relax
+from tvm.relax import Expr, Var
+
+from relax_models.config import LlamaConfig
+from relax_models.ops import AttentionPlan, Ops, Size, make_ops, sizes, tensor
+from relax_models.weights import WeightSpec
+from tir_kernels.layout import BLOCK_SIZES, MAX_DECODE_QUERIES
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments that all forward functions share, in their order."""
+
+    input_ids: Var
+    positions: Var
+    seq_lens: Var
+    kv_cache: Var
+    slot_mapping: Var
+    block_tables: Var
+
+    def as_list(self) -> list[Var]:
+        return list(vars(self).values())
+
+
+class Llama:
+    def __init__(self, config: LlamaConfig, weights: Sequence[WeightSpec], ops: Ops) -> None:
+        self.config, self.weights, self.ops, self.builder = config, weights, ops, ops.builder
+        self.frequencies = relax.const(config.rope_frequencies())
+
+    def export(self, metadata_json: str) -> IRModule:
+        self._add_packed_forward("prefill", last_only=True)
+        self._add_packed_forward("evaluate_multi_query", last_only=False)
+        self._add_decode()
+        self._add_decode_multi_query()
+        self._add_cache_functions()
+        self._add_dummy_weights()
+        with self.builder.function("get_metadata", []):
+            self.builder.emit_func_output(ir.StringImm(metadata_json))
+        return self.builder.get()
+
+    def _forward(
+        self,
+        token_ids: Expr,
+        inputs: Inputs,
+        plan: AttentionPlan,
+        weights: Var,
+        last_only: bool = False,
+    ) -> Var:
+        """Logits of every token, or of each sequence's last one."""
+        config, ops, cache, eps = self.config, self.ops, inputs.kv_cache, self.config.rms_norm_eps
+        index_of = {spec.name: index for index, spec in enumerate(self.weights)}
+
+        def weight(name: str) -> Var:
+            return self.builder.emit(relax.TupleGetItem(weights, index_of[name]))
+
+        writes = ops.plan_writes(inputs.positions, self.frequencies, inputs.slot_mapping)
+        x = ops.embed(token_ids, weight("embedding"))  # [tokens, hidden]
+        for layer in range(config.num_layers):
+            name = f"layers.{layer}"
+            normed = ops.rms_norm(x, weight(f"{name}.attention_norm"), eps)
+            qkv = ops.linear(normed, weight(f"{name}.qkv"), ops.spec.qkv_width)
+            q = ops.rope_and_write(qkv, writes, cache, layer)
+            ops.add_linear(x, ops.attention(q, plan, cache, layer), weight(f"{name}.out"))
+            normed = ops.rms_norm(x, weight(f"{name}.mlp_norm"), eps)
+            gated = ops.gated_linear(normed, weight(f"{name}.gate_up"), config.intermediate_size)
+            ops.add_linear(x, gated, weight(f"{name}.down"))
+        if last_only:
+            x = ops.gather_rows(x, plan.last_rows)
+        head = weight("embedding" if config.tie_embeddings else "head")
+        return ops.linear(ops.rms_norm(x, weight("norm"), eps), head, config.vocab_size, "float32")
+
+    def _parameters(
+        self, ids_shape: Sequence[Size], tokens: Size, seqs: Size
+    ) -> tuple[Inputs, Var]:
+        inputs = Inputs(
+            tensor("input_ids", ids_shape),
+            tensor("positions", [tokens]),
+            tensor("seq_lens", [seqs]),
+            self.ops.cache_parameter(self.config.num_layers),
+            tensor("slot_mapping", [tokens]),
+            tensor("block_tables", [seqs, *sizes("table_width")]),
+        )
+        types = [relax.TensorType(spec.shape, spec.dtype) for spec in self.weights]
+        return inputs, Var("weights", relax.TupleType(types))
+
+    def _add_packed_forward(self, name: str, last_only: bool) -> None:
+        tokens, seqs = sizes("tokens", "seqs")
+        inputs, weights = self._parameters([tokens], tokens, seqs)
+        query_lens = tensor("query_lens", [seqs])
+        with self.builder.function(name, [*inputs.as_list(), query_lens, weights], pure=False):
+            plan = self.ops.plan_prefill(inputs.seq_lens, inputs.block_tables, query_lens, tokens)
+            self.builder.emit_func_output(
+                self._forward(inputs.input_ids, inputs, plan, weights, last_only)
+            )
+
+    def _add_decode(self) -> None:
+        (seqs,) = sizes("seqs")
+        inputs, weights = self._parameters([seqs], seqs, seqs)
+        with self.builder.function("decode", [*inputs.as_list(), weights], pure=False):
+            plan = self.ops.plan_decode(inputs.seq_lens, inputs.block_tables, 1)
+            self.builder.emit_func_output(self._forward(inputs.input_ids, inputs, plan, weights))
+
+    def _add_decode_multi_query(self) -> None:
+        seqs, queries = sizes("seqs", "queries")
+        inputs, weights = self._parameters([seqs, queries], seqs * queries, seqs)
+        with self.builder.function("decode_multi_query", [*inputs.as_list(), weights], pure=False):
+            plan = self.ops.plan_decode(inputs.seq_lens, inputs.block_tables, queries)
+            token_ids = self.builder.emit(relax.op.reshape(inputs.input_ids, [seqs * queries]))
+            logits = self._forward(token_ids, inputs, plan, weights)
+            self.builder.emit_func_output(
+                relax.op.reshape(logits, [seqs, queries, self.config.vocab_size])
+            )
+
+    def _add_cache_functions(self) -> None:
+        (blocks,) = sizes("blocks")
+        with self.builder.function("allocate_kv_cache", [blocks], pure=False):
+            self.builder.emit_func_output(self.ops.new_cache(self.config.num_layers, blocks))
+        self.ops.add_copy_blocks(self.config.num_layers)
+
+    def _add_dummy_weights(self) -> None:
+        seed, length = sizes("seed", "length")
+        flat = tensor("flat", [length], self.ops.dtype)
+        with self.builder.function("_fill_dummy", [seed, flat], pure=False):
+            self.ops.fill_normal(seed, flat)
+            self.builder.emit_func_output(relax.Tuple([]))
+
+
+def llama_module(
+    config: LlamaConfig, weights: Sequence[WeightSpec], arch: str, cache_type: str, dtype: str
+) -> IRModule:
+    block_size = BLOCK_SIZES[cache_type]
+    ops = make_ops(arch, block_size, config.num_heads, config.num_kv_heads, config.head_dim, dtype)
+    metadata = {
+        **asdict(config),
+        "device": "cuda" if ops.on_gpu else "cpu",
+        "arch": arch,
+        "dtype": dtype,
+        "kv_cache_dtype": dtype,
+        "paged_kv_cache_type": cache_type,
+        "block_size": block_size,
+        "block_bytes": config.num_layers
+        * ops.spec.layout.block_elements
+        * DataType(dtype).itemsize,
+        "max_decode_queries": MAX_DECODE_QUERIES,
+        "weights": [{"name": w.name, "shape": w.shape, "dtype": w.dtype} for w in weights],
+    }
+    return Llama(config, weights, ops).export(json.dumps(metadata))

@@ -1,0 +1,62 @@
+"""The plan of the weights: which checkpoint tensors make up each argument of the library."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from relax_models.config import LlamaConfig
+from tir_kernels.tuning import PANEL
+
+Sources = dict[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """`sources` maps checkpoint tensors to their shapes. Their rows are joined in order.
+
+    With `panel`, rows are regrouped as `[rows / panel, columns, panel]` and padded with zeros.
+    With `interleave` too, the sources take turns panel by panel.
+    """
+
+    name: str
+    shape: Sequence[int]
+    dtype: str
+    sources: Sources
+    panel: int | None = None
+    interleave: bool = False
+
+
+def plan_weights(config: LlamaConfig, dtype: str, on_gpu: bool) -> list[WeightSpec]:
+    """In the order in which the forward functions take them."""
+    hidden, mlp = config.hidden_size, config.intermediate_size
+    q_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+
+    def norm(name: str, source: str) -> WeightSpec:
+        return WeightSpec(name, (hidden,), "float32", {f"{source}.weight": (hidden,)})
+
+    def matrix(name: str, depth: int, rows: dict[str, int], interleave: bool = False) -> WeightSpec:
+        sources: Sources = {f"{source}.weight": (count, depth) for source, count in rows.items()}
+        total = sum(rows.values())
+        if on_gpu:
+            return WeightSpec(name, (total, depth), dtype, sources)
+        panels = 2 * math.ceil(total / (2 * PANEL))  # the CPU kernel takes them in pairs
+        return WeightSpec(name, (panels, depth, PANEL), dtype, sources, PANEL, interleave)
+
+    plan = [matrix("embedding", hidden, {"model.embed_tokens": config.vocab_size})]
+    for index in range(config.num_layers):
+        name, source = f"layers.{index}", f"model.layers.{index}"
+        widths = {"q": q_width, "k": kv_width, "v": kv_width}
+        qkv = {f"{source}.self_attn.{part}_proj": width for part, width in widths.items()}
+        gate_up = {f"{source}.mlp.{part}_proj": mlp for part in ("gate", "up")}
+        plan += [
+            norm(f"{name}.attention_norm", f"{source}.input_layernorm"),
+            matrix(f"{name}.qkv", hidden, qkv),
+            matrix(f"{name}.out", q_width, {f"{source}.self_attn.o_proj": hidden}),
+            norm(f"{name}.mlp_norm", f"{source}.post_attention_layernorm"),
+            matrix(f"{name}.gate_up", hidden, gate_up, interleave=True),
+            matrix(f"{name}.down", mlp, {f"{source}.mlp.down_proj": hidden}),
+        ]
+    plan.append(norm("norm", "model.norm"))
+    if not config.tie_embeddings:
+        plan.append(matrix("head", hidden, {"lm_head": config.vocab_size}))
+    return plan

@@ -1,0 +1,31 @@
+import pytest
+
+from tests.kernels.harness import Shape, layer_for
+
+# Between them: GQA with odd groups, MQA and MHA, every usual head size, and every storage dtype.
+SHAPES = [
+    Shape(9, 3, 64, "bfloat16"),
+    Shape(28, 4, 128, "float16"),
+    Shape(40, 8, 80, "bfloat16"),
+    Shape(8, 1, 256, "bfloat16"),
+    Shape(32, 32, 96, "float16"),
+    Shape(24, 1, 16, "float16"),
+    Shape(4, 2, 12, "float32"),
+]
+
+
+@pytest.fixture
+def layer(machine, cache_type):
+    return layer_for(machine, cache_type, SHAPES[0])
+
+
+@pytest.fixture
+def float16_layer(machine, cache_type):
+    return layer_for(machine, cache_type, SHAPES[1])
+
+
+@pytest.fixture(params=SHAPES, ids=str)
+def any_layer(request, machine, cache_type):
+    if machine.on_gpu and request.param.dtype == "float32":
+        pytest.skip("float32 storage is for the CPU")
+    return layer_for(machine, cache_type, request.param)

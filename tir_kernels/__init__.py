@@ -1,0 +1,1 @@
+"""PrimFunc factories. They know shapes, dtypes and cache layouts, and no model."""

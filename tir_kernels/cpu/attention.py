@@ -1,0 +1,263 @@
+"""Paged attention over a list of work items, reading the cache in place.
+
+A task's rows are its queries × the heads of one group. It takes the keys a tile at a time and lets
+all its rows use a tile while that is in L1, so K and V leave memory once.
+"""
+
+import math
+
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, PrimFunc
+
+from tir_kernels.cpu.vectors import exp2, lanes, largest, multiply_tile, splat
+from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
+from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
+from tir_kernels.tuning import CpuTuning
+
+TILE_QUERIES = MAX_DECODE_QUERIES
+TILE_KEYS = 4 * RUN
+MAX_TILE_ROWS = 8
+
+
+def partial_width(head_dim: int) -> int:
+    """A split's result for one row: the weighted values, the maximum score, the sum of weights."""
+    return head_dim + 2
+
+
+def _reciprocal(total: Expr) -> Expr:
+    """A padding row has no keys, and comes out as zeros."""
+    return T.Select(total == 0.0, T.float32(0), 1.0 / total)
+
+
+@T.meta_class
+class Task:
+    """The online softmax of one item and KV head."""
+
+    def __init__(
+        self,
+        spec: AttentionSpec,
+        tuning: CpuTuning,
+        item: Item,
+        head: Expr,
+        cache: Buffer,
+        layer: Expr,
+    ) -> None:
+        self.spec, self.item, self.head, self.cache, self.layer = spec, item, head, cache, layer
+        self.tile_rows = min(tuning.tile_rows, MAX_TILE_ROWS)
+        self.width = math.gcd(spec.head_dim, tuning.tile_width)
+        self.num_rows = item.num_queries * spec.group
+        max_rows = TILE_QUERIES * spec.group
+        self.queries = T.alloc_local((max_rows, spec.head_dim), "float32")
+        self.values = T.alloc_local((max_rows, spec.head_dim), "float32")
+        self.maximum = T.alloc_local((max_rows,), "float32")
+        self.sums = T.alloc_local((max_rows, RUN), "float32")
+        self.weights = T.alloc_local((self.tile_rows, TILE_KEYS), "float32")
+        self.decay = T.alloc_local((self.tile_rows,), "float32")
+        self.blocks = T.alloc_local((TILE_KEYS // RUN,), "int64")
+
+    @T.inline
+    def start(self, q: Buffer) -> None:
+        for row in range(self.num_rows):
+            token, first = T.meta_var(self.item.locate_row(self.spec, self.head, row))
+            for i in range(0, self.spec.head_dim, self.width):
+                part = T.meta_var(lanes(i, self.width))
+                self.queries[row, part] = (
+                    q[token, lanes(first + i, self.width)] * self.spec.score_scale
+                )
+                self.values[row, part] = splat(0, self.width)
+            self.maximum[row] = NO_MAXIMUM
+            self.sums[row, lanes(0, RUN)] = splat(0, RUN)
+
+    @T.inline
+    def score(self, first_row: Expr, height: Expr, first_key: Expr, num_runs: Expr) -> None:
+        layout = T.meta_var(self.spec.layout)
+        for run in range(num_runs):
+            block: T.let = self.blocks[run]
+            start: T.let = T.int64(
+                layout.key_index(self.head, (first_key // RUN + run) * RUN % layout.block_size, 0)
+            )
+            acc = T.alloc_local((self.tile_rows, 1, RUN), "float32")
+            for row in T.unroll(self.tile_rows):
+                acc[row, 0, lanes(0, RUN)] = splat(0, RUN)
+            multiply_tile(
+                acc,
+                height,
+                layout.head_dim,
+                lambda row, i: self.queries[first_row + row, i],
+                lambda i, _: self.cache[self.layer, block, lanes(start + T.int64(i) * RUN, RUN)],
+            )
+            for row in T.unroll(self.tile_rows):
+                if row < height:
+                    self.weights[row, lanes(run * RUN, RUN)] = acc[row, 0, lanes(0, RUN)]
+
+    @T.inline
+    def softmax(self, first_row: Expr, count: Expr, first_key: Expr, num_runs: Expr) -> None:
+        """Turns the scores into weights. Masking by selection also drops a dead slot's NaN."""
+        for row in range(count):
+            end: T.let = self.item.visible_end((first_row + row) // self.spec.group)
+            peaks = T.alloc_local((RUN,), "float32")
+            peaks[lanes(0, RUN)] = splat(self.maximum[first_row + row], RUN)
+            for run in range(num_runs):
+                visible = T.meta_var(T.ramp(first_key + run * RUN, 1, RUN) < end)
+                scores: T.let = T.Select(
+                    visible, self.weights[row, lanes(run * RUN, RUN)], splat(-math.inf, RUN)
+                )
+                self.weights[row, lanes(run * RUN, RUN)] = scores
+                peaks[lanes(0, RUN)] = T.max(peaks[lanes(0, RUN)], scores)
+            peak: T.let = largest(peaks[lanes(0, RUN)])
+            self.decay[row] = 1.0
+            if peak != self.maximum[first_row + row]:
+                self.decay[row] = T.exp2(self.maximum[first_row + row] - peak)
+                self.maximum[first_row + row] = peak
+            self.sums[first_row + row, lanes(0, RUN)] *= self.decay[row]
+            for run in range(num_runs):
+                self.weights[row, lanes(run * RUN, RUN)] = exp2(
+                    self.weights[row, lanes(run * RUN, RUN)] - peak
+                )
+                self.sums[first_row + row, lanes(0, RUN)] += self.weights[
+                    row, lanes(run * RUN, RUN)
+                ]
+
+    @T.inline
+    def accumulate(self, first_row: Expr, height: Expr, first_key: Expr, num_runs: Expr) -> None:
+        """Adds the weighted values. It stops at the last live key: 0 × NaN would be NaN."""
+        layout, width = T.meta_var((self.spec.layout, self.width))
+        for i in range(0, layout.head_dim, width):
+            acc = T.alloc_local((self.tile_rows, 1, width), "float32")
+            for row in T.unroll(self.tile_rows):
+                if row < height:
+                    acc[row, 0, lanes(0, width)] = (
+                        self.values[first_row + row, lanes(i, width)] * self.decay[row]
+                    )
+            for run in range(num_runs):
+                block: T.let = self.blocks[run]
+                start: T.let = T.int64(
+                    layout.value_index(self.head, (first_key + run * RUN) % layout.block_size, i)
+                )
+                multiply_tile(
+                    acc,
+                    height,
+                    T.min(self.item.key_end - first_key - run * RUN, RUN),
+                    lambda row, key: self.weights[row, run * RUN + key],
+                    lambda key, _: self.cache[
+                        self.layer, block, lanes(start + T.int64(key) * layout.head_dim, width)
+                    ],
+                )
+            for row in T.unroll(self.tile_rows):
+                if row < height:
+                    self.values[first_row + row, lanes(i, width)] = acc[row, 0, lanes(0, width)]
+
+    @T.inline
+    def attend(self, tables: Buffer, first_key: Expr) -> None:
+        num_runs: T.let = T.ceildiv(T.min(self.item.key_end - first_key, TILE_KEYS), RUN)
+        for run in range(num_runs):
+            self.blocks[run] = T.int64(
+                tables[self.item.seq, (first_key + run * RUN) // self.spec.layout.block_size]
+            )
+        groups: T.let = T.ceildiv(self.num_rows, self.tile_rows)
+        for group in range(groups):
+            first_row: T.let = group * self.num_rows // groups
+            count: T.let = (group + 1) * self.num_rows // groups - first_row
+            for height in T.unroll(1, self.tile_rows + 1):
+                if count == height:
+                    self.score(first_row, height, first_key, num_runs)
+            self.softmax(first_row, count, first_key, num_runs)
+            for height in T.unroll(1, self.tile_rows + 1):
+                if count == height:
+                    self.accumulate(first_row, height, first_key, num_runs)
+
+    @T.inline
+    def finish(self, partials: Buffer, index: Expr, out: Buffer) -> None:
+        dim = T.meta_var(self.spec.head_dim)
+        for row in range(self.num_rows):
+            total: T.float32 = 0.0
+            for lane in range(RUN):
+                total += self.sums[row, lane]
+            if self.item.num_splits == 1:
+                token, first = T.meta_var(self.item.locate_row(self.spec, self.head, row))
+                for i in range(dim):
+                    out[token, first + i] = self.values[row, i] * _reciprocal(total)
+            else:
+                for i in range(dim):
+                    partials[index, self.head, row, i] = self.values[row, i]
+                partials[index, self.head, row, dim] = self.maximum[row]
+                partials[index, self.head, row, dim + 1] = total
+
+
+@T.inline
+def _merge_splits(
+    spec: AttentionSpec, item: Item, index: Expr, kv_head: Expr, partials: Buffer, out: Buffer
+) -> None:
+    """Combines by log-sum-exp the splits that start at item `index`."""
+    dim = T.meta_var(spec.head_dim)
+    for row in range(item.num_queries * spec.group):
+        peak: T.float32 = NO_MAXIMUM
+        total: T.float32 = 0.0
+        values = T.alloc_local((dim,), "float32")
+        for i in range(dim):
+            values[i] = 0.0
+        for split in range(item.num_splits):
+            peak = T.max(peak, partials[index + split, kv_head, row, dim])
+        for split in range(item.num_splits):
+            weight: T.float32 = T.exp2(partials[index + split, kv_head, row, dim] - peak)
+            total += weight * partials[index + split, kv_head, row, dim + 1]
+            for i in range(dim):
+                values[i] += weight * partials[index + split, kv_head, row, i]
+        token, first = T.meta_var(item.locate_row(spec, kv_head, row))
+        for i in range(dim):
+            out[token, first + i] = values[i] * _reciprocal(total)
+
+
+def attention(spec: AttentionSpec, tuning: CpuTuning) -> PrimFunc:
+    layout, kv_heads = spec.layout, spec.num_kv_heads
+
+    @T.prim_func
+    def attention(
+        q_: T.handle,
+        cache_: T.handle,
+        layer: T.int64,
+        tables_: T.handle,
+        items_: T.handle,
+        partials_: T.handle,
+        out_: T.handle,
+    ) -> None:
+        tokens, layers, blocks, seqs = T.int64(), T.int64(), T.int64(), T.int64()
+        table_width, num_items, num_partials, partial_rows = (
+            T.int64(),
+            T.int64(),
+            T.int64(),
+            T.int64(),
+        )
+        q = T.match_buffer(q_, (tokens, spec.num_heads * spec.head_dim), "float32")
+        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.dtype)
+        tables = T.match_buffer(tables_, (seqs, table_width), "int32")
+        items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
+        partials = T.match_buffer(
+            partials_,
+            (num_partials, kv_heads, partial_rows, partial_width(spec.head_dim)),
+            "float32",
+        )
+        out = T.match_buffer(out_, (tokens, spec.num_heads * spec.head_dim), "float32")
+        # Workers take tasks in turn, because neighbouring tasks are about equally long.
+        workers: T.int32 = T.call_packed("runtime.NumThreads")
+        for worker in T.parallel(workers):
+            for number in range(worker, T.int32(num_items) * kv_heads, workers):
+                item = Item(items, number // kv_heads)
+                if item.num_queries > 0:
+                    task = Task(spec, tuning, item, number % kv_heads, cache, layer)
+                    task.start(q)
+                    for first_key in range(item.key_start, item.key_end, TILE_KEYS):
+                        task.attend(tables, first_key)
+                    task.finish(partials, number // kv_heads, out)
+        if Item(items, 0).num_splits > 1:
+            for worker in T.parallel(workers):
+                for number in range(
+                    worker, T.int32(T.min(num_items, num_partials)) * kv_heads, workers
+                ):
+                    item = Item(items, number // kv_heads)
+                    if item.num_splits > 1 and item.split == 0:
+                        _merge_splits(
+                            spec, item, number // kv_heads, number % kv_heads, partials, out
+                        )
+
+    return attention

@@ -1,0 +1,76 @@
+"""RoPE, fused with the write of new keys and values into the cache."""
+
+import math
+
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, PrimFunc
+
+from tir_kernels.cpu.vectors import cast, lanes
+from tir_kernels.layout import RUN, AttentionSpec
+from tir_kernels.simple import BLOCK, IN_WHOLE_RUN, OFFSET
+
+
+def rope_and_write(spec: AttentionSpec) -> PrimFunc:
+    """Stores rotated keys and plain values, and gives the rotated queries."""
+    layout, dim, half = spec.layout, spec.head_dim, spec.head_dim // 2
+    heads, kv_heads, dtype = spec.num_heads, spec.num_kv_heads, spec.layout.dtype
+    width = math.gcd(half, 16)
+
+    @T.inline
+    def rotate(
+        qkv: Buffer, rotations: Buffer, token: Expr, head: Expr, out: Buffer, row: Expr, start: Expr
+    ) -> None:
+        for i in range(0, half, width):
+            low: T.let = qkv[token, lanes(head * dim + i, width)]
+            high: T.let = qkv[token, lanes(head * dim + half + i, width)]
+            cos: T.let = rotations[token, lanes(i, width)]
+            sin: T.let = rotations[token, lanes(half + i, width)]
+            out[row, lanes(start + i, width)] = low * cos - high * sin
+            out[row, lanes(start + half + i, width)] = high * cos + low * sin
+
+    @T.prim_func
+    def rope_and_write(
+        qkv_: T.handle,
+        rotations_: T.handle,
+        places_: T.handle,
+        cache_: T.handle,
+        layer: T.int64,
+        q_: T.handle,
+    ) -> None:
+        tokens, layers, blocks = T.int64(), T.int64(), T.int64()
+        qkv = T.match_buffer(qkv_, (tokens, spec.qkv_width), "float32")
+        rotations = T.match_buffer(rotations_, (tokens, dim), "float32")
+        places = T.match_buffer(places_, (tokens, 3), "int32")
+        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
+        q = T.match_buffer(q_, (tokens, heads * dim), "float32")
+        for task in T.parallel(tokens * kv_heads):
+            token: T.let = task // kv_heads
+            head: T.let = task % kv_heads
+            block: T.let = T.int64(places[token, BLOCK])
+            offset: T.let = T.int64(places[token, OFFSET])
+            keys = T.alloc_local((RUN, dim), "float32")
+            for query_head in range(head * spec.group, (head + 1) * spec.group):
+                rotate(qkv, rotations, token, query_head, q, token, query_head * dim)
+            if block >= 0:
+                for i in range(0, dim, width):
+                    value: T.let = qkv[token, lanes((heads + kv_heads + head) * dim + i, width)]
+                    cache[layer, block, lanes(layout.value_index(head, offset, i), width)] = cast(
+                        value, dtype
+                    )
+                if places[token, IN_WHOLE_RUN] == 0:
+                    rotate(qkv, rotations, token, heads + head, keys, 0, 0)
+                    for i in range(dim):
+                        cache[layer, block, layout.key_index(head, offset, i)] = cast(
+                            keys[0, i], dtype
+                        )
+                elif offset % RUN == 0:
+                    # A run's first token transposes the keys of all, to store whole vectors.
+                    for member in range(RUN):
+                        rotate(qkv, rotations, token + member, heads + head, keys, member, 0)
+                    for i in range(dim):
+                        column: T.let = keys.view(RUN * dim)[T.ramp(i, dim, RUN)]
+                        cache[
+                            layer, block, lanes(layout.key_index(head, offset // RUN * RUN, i), RUN)
+                        ] = cast(column, dtype)
+
+    return rope_and_write

@@ -1,0 +1,111 @@
+"""Matrix products with weights kept in their storage dtype and widened in registers.
+
+A schedule has one tile height for a dynamic row count, so it either pads a decode step to many
+rows or reads the weights again for the remainder. Here each group of rows gets a register tile of
+its own height while the weights are still in cache.
+"""
+
+from typing import Literal
+
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, PrimFunc
+
+from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, prefetch
+from tir_kernels.tuning import PANEL, CpuTuning
+
+Epilogue = Literal["store", "add", "silu_gate"]
+
+ROW_BLOCK = 48  # rows whose activations stay in L2 while all the weights pass
+PREFETCH_STEPS = 64
+
+
+def linear(
+    weight_shape: tuple[int, ...], dtype: str, width: int, epilogue: Epilogue, tuning: CpuTuning
+) -> PrimFunc:
+    """out[rows, width] from x[rows, K] and a weight packed `[panels, K, PANEL]`.
+
+    A task is two panels. With `silu_gate` they are a panel of gates and its panel of ups.
+    """
+    panels, depth, _ = weight_shape
+    tile_rows, tile_panels = tuning.tile_rows, tuning.tile_width // PANEL
+    whole = lanes(0, PANEL)
+
+    def load(weight: Buffer, panel: Expr, k: Expr) -> Expr:
+        T.evaluate(prefetch(weight.ptr_to([panel, k + PREFETCH_STEPS, 0])))
+        return weight[panel, k, whole]
+
+    @T.inline
+    def store(
+        out: Buffer, row: Expr, start: Expr, result: Buffer, tile_row: Expr, half: Expr
+    ) -> None:
+        if start + PANEL <= width:
+            if epilogue == "add":
+                result[tile_row, half, whole] += out[row, lanes(start, PANEL)]
+            out[row, lanes(start, PANEL)] = result[tile_row, half, whole]
+        else:
+            for i in range(T.max(width - start, 0)):
+                if epilogue == "add":
+                    result[tile_row, half, i] += out[row, start + i]
+                out[row, start + i] = result[tile_row, half, i]
+
+    @T.inline
+    def multiply(
+        x: Buffer,
+        weight: Buffer,
+        result: Buffer,
+        first_row: Expr,
+        height: Expr,
+        task: Expr,
+        parts: int,
+    ) -> None:
+        for half in range(2 // parts):
+            acc = T.alloc_local((tile_rows, parts, PANEL), "float32")
+            for row in T.unroll(tile_rows):
+                for part in T.unroll(parts):
+                    acc[row, part, whole] = T.broadcast(T.float32(0), PANEL)
+            multiply_tile(
+                acc,
+                height,
+                depth,
+                lambda row, k: x[first_row + row, k],
+                lambda k, part: load(weight, 2 * task + half + part, k),
+            )
+            for row in T.unroll(tile_rows):
+                if row < height:
+                    for part in T.unroll(parts):
+                        result[row, half + part, whole] = acc[row, part, whole]
+
+    @T.prim_func
+    def linear(x_: T.handle, weight: T.Buffer(weight_shape, dtype), out_: T.handle) -> None:
+        rows = T.int64()
+        x = T.match_buffer(x_, (rows, depth), "float32")
+        out = T.match_buffer(out_, (rows, width), "float32")
+        for block in range(T.ceildiv(rows, ROW_BLOCK)):
+            block_rows: T.let = T.min(rows - block * ROW_BLOCK, ROW_BLOCK)
+            groups: T.let = T.ceildiv(block_rows, tile_rows)
+            for task in T.parallel(T.int64(panels // 2)):
+                result = T.alloc_local((tile_rows, 2, PANEL), "float32")
+                for group in range(groups):
+                    first: T.let = block * ROW_BLOCK + group * block_rows // groups
+                    count: T.let = block * ROW_BLOCK + (group + 1) * block_rows // groups - first
+                    for height in T.unroll(1, tile_rows + 1):
+                        if T.int32(count) == height:
+                            # Few rows leave registers for both panels, which hides FMA latency.
+                            if height * 2 < tile_rows * tile_panels:
+                                multiply(x, weight, result, first, height, task, 2)
+                            else:
+                                multiply(x, weight, result, first, height, task, tile_panels)
+                    for row in range(count):
+                        if epilogue == "silu_gate":
+                            gate: T.let = result[row, 0, whole]
+                            result[row, 0, whole] = (
+                                gate / (1.0 + exp2(gate * -LOG2_E)) * result[row, 1, whole]
+                            )
+                            store(out, first + row, task * PANEL, result, row, 0)
+                        else:
+                            for half in range(2):
+                                store(
+                                    out, first + row, (2 * task + half) * PANEL, result, row, half
+                                )
+
+    return linear

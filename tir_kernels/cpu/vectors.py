@@ -1,0 +1,72 @@
+"""Vector building blocks of the CPU kernels."""
+
+import math
+from collections.abc import Callable
+
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr
+
+LOG2_E = math.log2(math.e)
+
+
+def lanes(start: Expr | int, count: int) -> Expr:
+    """The index of `count` adjacent elements."""
+    start = T.int64(start)
+    return T.ramp(start, T.int64(1), count) if count > 1 else start
+
+
+def cast(vector: Expr, dtype: str) -> Expr:
+    count = vector.ty.dtype.lanes
+    return T.cast(vector, f"{dtype}x{count}" if count > 1 else dtype)
+
+
+def splat(value: Expr | float, count: int) -> Expr:
+    return T.broadcast(T.float32(value), count)
+
+
+def largest(vector: Expr) -> Expr:
+    return T.call_llvm_pure_intrin("float32", "llvm.vector.reduce.fmax", vector)
+
+
+def prefetch(address: Expr) -> Expr:
+    """Asks for a cache line. An address past the buffer's end is harmless."""
+    read, keep_in_l2, data = 0, 2, 1
+    return T.call_llvm_intrin("void", "llvm.prefetch", address, read, keep_in_l2, data)
+
+
+def exp2(x: Expr) -> Expr:
+    """2^x within 2e-7, since LLVM would call libm for each lane. NaN stays NaN; -inf gives 0."""
+    count = x.ty.dtype.lanes
+    x = T.Bind(x)
+    clamped = T.Bind(T.Select(x > 126.0, splat(126, count), x))
+    whole = T.Bind(cast(T.max(clamped, -126.0) + 127.5, "int32"))  # the biased exponent
+    fraction = T.Bind(clamped - cast(whole - 127, "float32"))  # within ±0.5
+    series = splat(0, count)
+    for power in range(6, -1, -1):
+        series = series * fraction + math.log(2) ** power / math.factorial(power)
+    scale = T.reinterpret(f"float32x{count}", whole << 23)
+    return T.Select(x < -126.0, splat(0, count), series * scale)
+
+
+@T.inline
+def multiply_tile(
+    acc: Buffer,
+    height: Expr,
+    depth: Expr | int,
+    left: Callable[[Expr, Expr], Expr],
+    right: Callable[[Expr, Expr], Expr],
+) -> None:
+    """acc[row, part] += Σ left(row, k) · right(k, part), for the first `height` rows.
+
+    `acc` is `[rows, parts, lanes]`, small enough for registers, and `height` must be a constant
+    after unrolling. `right` gives a vector in the storage dtype, which is widened once for all rows.
+    """
+    rows, parts, count = T.meta_var([int(extent) for extent in acc.ty.shape])
+    for k in range(depth):
+        columns = T.alloc_local((parts, count), "float32")
+        for part in T.unroll(parts):
+            columns[part, lanes(0, count)] = cast(right(k, part), "float32")
+        for row in T.unroll(rows):
+            if row < height:
+                for part in T.unroll(parts):
+                    acc[row, part, lanes(0, count)] += left(row, k) * columns[part, lanes(0, count)]
