@@ -5,17 +5,19 @@ all its rows use a tile while that is in L1, so K and V leave memory once.
 """
 
 import math
+from collections.abc import Callable
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cpu.vectors import exp2, lanes, largest, multiply_tile, splat
+from tir_kernels.cpu.vectors import exp2, lanes, largest, multiply_tile, own_function, prefetch, splat
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
 from tir_kernels.tuning import CpuTuning
 
 TILE_QUERIES = MAX_DECODE_QUERIES
-TILE_KEYS = 4 * RUN
+TILE_RUNS = 4
+TILE_KEYS = TILE_RUNS * RUN
 MAX_TILE_ROWS = 8
 
 
@@ -53,7 +55,20 @@ class Task:
         self.sums = T.alloc_local((max_rows, RUN), "float32")
         self.weights = T.alloc_local((self.tile_rows, TILE_KEYS), "float32")
         self.decay = T.alloc_local((self.tile_rows,), "float32")
-        self.blocks = T.alloc_local((TILE_KEYS // RUN,), "int64")
+        self.places = T.alloc_local((2 * TILE_RUNS, 2), "int64")  # this tile's runs and the next's
+
+    def reader(self, index: Callable[..., Expr], run: Expr, width: int) -> Callable[..., Expr]:
+        """Reads vectors of a run's keys or values, and prefetches those of the next tile's."""
+        blocks, starts = [], []
+        for place in (run, run + TILE_RUNS):
+            blocks.append(T.Bind(self.places[place, 0]))
+            starts.append(T.Bind(index(self.head, self.places[place, 1] * RUN, 0)))
+
+        def read(offset: Expr) -> Expr:
+            T.evaluate(prefetch(self.cache.ptr_to([self.layer, blocks[1], starts[1] + offset])))
+            return self.cache[self.layer, blocks[0], lanes(starts[0] + offset, width)]
+
+        return read
 
     @T.inline
     def start(self, q: Buffer) -> None:
@@ -69,13 +84,11 @@ class Task:
             self.sums[row, lanes(0, RUN)] = splat(0, RUN)
 
     @T.inline
-    def score(self, first_row: Expr, height: Expr, first_key: Expr, num_runs: Expr) -> None:
+    def score(self, first_row: Expr, height: Expr, num_runs: Expr) -> None:
+        own_function("score")
         layout = T.meta_var(self.spec.layout)
         for run in range(num_runs):
-            block: T.let = self.blocks[run]
-            start: T.let = T.int64(
-                layout.key_index(self.head, (first_key // RUN + run) * RUN % layout.block_size, 0)
-            )
+            keys = T.meta_var(self.reader(layout.key_index, run, RUN))
             acc = T.alloc_local((self.tile_rows, 1, RUN), "float32")
             for row in T.unroll(self.tile_rows):
                 acc[row, 0, lanes(0, RUN)] = splat(0, RUN)
@@ -84,7 +97,7 @@ class Task:
                 height,
                 layout.head_dim,
                 lambda row, i: self.queries[first_row + row, i],
-                lambda i, _: self.cache[self.layer, block, lanes(start + T.int64(i) * RUN, RUN)],
+                lambda i, _: keys(T.int64(i) * RUN),
             )
             for row in T.unroll(self.tile_rows):
                 if row < height:
@@ -121,6 +134,7 @@ class Task:
     @T.inline
     def accumulate(self, first_row: Expr, height: Expr, first_key: Expr, num_runs: Expr) -> None:
         """Adds the weighted values. It stops at the last live key: 0 × NaN would be NaN."""
+        own_function("accumulate")
         layout, width = T.meta_var((self.spec.layout, self.width))
         for i in range(0, layout.head_dim, width):
             acc = T.alloc_local((self.tile_rows, 1, width), "float32")
@@ -130,18 +144,13 @@ class Task:
                         self.values[first_row + row, lanes(i, width)] * self.decay[row]
                     )
             for run in range(num_runs):
-                block: T.let = self.blocks[run]
-                start: T.let = T.int64(
-                    layout.value_index(self.head, (first_key + run * RUN) % layout.block_size, i)
-                )
+                values = T.meta_var(self.reader(layout.value_index, run, width))
                 multiply_tile(
                     acc,
                     height,
                     T.min(self.item.key_end - first_key - run * RUN, RUN),
                     lambda row, key: self.weights[row, run * RUN + key],
-                    lambda key, _: self.cache[
-                        self.layer, block, lanes(start + T.int64(key) * layout.head_dim, width)
-                    ],
+                    lambda key, _: values(T.int64(key) * layout.head_dim + i),
                 )
             for row in T.unroll(self.tile_rows):
                 if row < height:
@@ -150,17 +159,18 @@ class Task:
     @T.inline
     def attend(self, tables: Buffer, first_key: Expr) -> None:
         num_runs: T.let = T.ceildiv(T.min(self.item.key_end - first_key, TILE_KEYS), RUN)
-        for run in range(num_runs):
-            self.blocks[run] = T.int64(
-                tables[self.item.seq, (first_key + run * RUN) // self.spec.layout.block_size]
-            )
+        block_size = T.meta_var(self.spec.layout.block_size)
+        for run in range(2 * TILE_RUNS):
+            key: T.let = T.min(first_key + run * RUN, self.item.key_end - 1)
+            self.places[run, 0] = T.int64(tables[self.item.seq, key // block_size])
+            self.places[run, 1] = T.int64(key % block_size // RUN)
         groups: T.let = T.ceildiv(self.num_rows, self.tile_rows)
         for group in range(groups):
             first_row: T.let = group * self.num_rows // groups
             count: T.let = (group + 1) * self.num_rows // groups - first_row
             for height in T.unroll(1, self.tile_rows + 1):
                 if count == height:
-                    self.score(first_row, height, first_key, num_runs)
+                    self.score(first_row, height, num_runs)
             self.softmax(first_row, count, first_key, num_runs)
             for height in T.unroll(1, self.tile_rows + 1):
                 if count == height:

@@ -10,7 +10,7 @@ from typing import Literal
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, prefetch
+from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, own_function, prefetch
 from tir_kernels.tuning import PANEL, CpuTuning
 
 Epilogue = Literal["store", "add", "silu_gate"]
@@ -59,6 +59,7 @@ def linear(
         parts: int,
     ) -> None:
         for half in range(2 // parts):
+            own_function("tile")
             acc = T.alloc_local((tile_rows, parts, PANEL), "float32")
             for row in T.unroll(tile_rows):
                 for part in T.unroll(parts):

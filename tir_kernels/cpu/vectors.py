@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
@@ -32,6 +33,14 @@ def prefetch(address: Expr) -> Expr:
     """Asks for a cache line. An address past the buffer's end is harmless."""
     read, keep_in_l2, data = 0, 2, 1
     return T.call_llvm_intrin("void", "llvm.prefetch", address, read, keep_in_l2, data)
+
+
+def own_function(name: str) -> Any:
+    """Moves the rest of the enclosing block into a function that LLVM does not inline.
+
+    Inside a large function, its register allocator spills a full tile's accumulators.
+    """
+    return T.attr(0, "compute_scope", name)
 
 
 def exp2(x: Expr) -> Expr:
