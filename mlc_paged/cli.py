@@ -4,9 +4,9 @@ import contextlib
 import logging
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tyro
 
@@ -31,6 +31,17 @@ def parse(
     return tyro.cli(kind, args=argv, prog=prog, use_underscores=True, config=config)
 
 
+def text_flag(metavar: str, convert: Callable[[str], Any]) -> Any:
+    """Annotates an optional field whose value is read from one word."""
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: convert(words[0]),
+        is_instance=lambda _: True,
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """Shows progress on stderr, and turns a user's error into one message and an exit status."""
@@ -42,7 +53,7 @@ def reporting() -> Iterator[None]:
     log.setLevel(logging.INFO)
     try:
         yield
-    except UserError as error:
+    except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mlc_paged.artifact import Recipe
 from mlc_paged.errors import UserError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CACHE_TYPE = "vllm"
+NGRAM = "ngram"
 
 
 def check_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
@@ -18,6 +20,15 @@ def check_integer(name: str, value: Any, least: int, most: int | None = None) ->
     if not is_integer or value < least or (most is not None and value > most):
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise UserError(f"{name} must be an integer {bounds}, not {value!r}.")
+
+
+def check_number(
+    name: str, value: Any, least: float, most: float, above_least: bool = False
+) -> None:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= most or (above_least and value == least):
+        start = f"above {least:g} and up" if above_least else f"from {least:g}"
+        raise UserError(f"{name} must be a number {start} to {most:g}, not {value!r}.")
 
 
 def check_choices(options: Any) -> None:
@@ -70,3 +81,49 @@ class BuildOptions:
     @property
     def requested_cache_type(self) -> str | None:
         return "vllm" if self.use_vllm_attention else self.paged_kv_cache_type
+
+
+def check_options_match(folder: Path, recipe: Recipe, options: BuildOptions) -> None:
+    """An artifact keeps the options that it was built with."""
+    device = options.target.partition(":")[0]
+    settings = {
+        "target": (device, recipe.device),
+        "paged_kv_cache_type": (options.requested_cache_type, recipe.paged_kv_cache_type),
+        "quantization": (options.quantization, recipe.quantization),
+        "kv_cache_dtype": (options.kv_cache_dtype, recipe.kv_cache_dtype),
+        "max_seq_len": (options.max_seq_len, recipe.config["max_seq_len"]),
+    }
+    for name, (asked, recorded) in settings.items():
+        if asked not in (None, "auto", recorded):
+            raise UserError(
+                f"{folder} was built with --{name} {recorded}. For {asked}, build again from the checkpoint."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    num_blocks: int | None = None
+    """The size of the cache. By default it follows from free memory."""
+    gpu_memory_utilization: float = 0.9
+    """The share of the GPU's memory for the weights, a step's working space and the cache."""
+    max_num_seqs: int = 256
+    """The most sequences in one step."""
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step: by default 8192 on a GPU and 512 on the CPU."""
+    enable_prefix_caching: bool = True
+    """Reuse the cache of any earlier sequence that starts alike."""
+    draft: str | None = None
+    """Speculate with this artifact or model, or with "ngram" lookup in the sequence itself."""
+    num_speculative_tokens: int = 4
+    """The longest draft, from 1 to 15."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """dummy draws the weights at random, for benchmarks."""
+
+    def __post_init__(self) -> None:
+        check_choices(self)
+        for name in ("num_blocks", "max_num_batched_tokens"):
+            if getattr(self, name) is not None:
+                check_integer(name, getattr(self, name), 1, 2**23)
+        check_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
+        check_integer("num_speculative_tokens", self.num_speculative_tokens, 1, 15)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_least=True)

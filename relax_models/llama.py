@@ -3,11 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from tvm import DataType, IRModule, ir, relax
 from tvm.relax import Expr, Var
 
 from relax_models.config import LlamaConfig
+from relax_models.engine_functions import ENGINE_METADATA, add_engine_functions
 from relax_models.ops import AttentionPlan, Ops, Size, make_ops, sizes, tensor
 from relax_models.weights import WeightSpec
 from tir_kernels.layout import BLOCK_SIZES, MAX_DECODE_QUERIES
@@ -34,12 +36,13 @@ class Llama:
         self.frequencies = relax.const(config.rope_frequencies())
 
     def export(self, metadata_json: str) -> IRModule:
-        self._add_packed_forward("prefill", last_only=True)
-        self._add_packed_forward("evaluate_multi_query", last_only=False)
+        self._add_packed_forward("prefill", "last")
+        self._add_packed_forward("evaluate_multi_query", "all")
+        self._add_packed_forward("_evaluate_rows", "given")
         self._add_decode()
         self._add_decode_multi_query()
         self._add_cache_functions()
-        self._add_dummy_weights()
+        add_engine_functions(self.ops, self.config.vocab_size)
         with self.builder.function("get_metadata", []):
             self.builder.emit_func_output(ir.StringImm(metadata_json))
         return self.builder.get()
@@ -50,9 +53,9 @@ class Llama:
         inputs: Inputs,
         plan: AttentionPlan,
         weights: Var,
-        last_only: bool = False,
+        rows: Var | None = None,
     ) -> Var:
-        """Logits of every token, or of each sequence's last one."""
+        """Logits of every token, or of those in `rows`."""
         config, ops, cache, eps = self.config, self.ops, inputs.kv_cache, self.config.rms_norm_eps
         index_of = {spec.name: index for index, spec in enumerate(self.weights)}
 
@@ -70,8 +73,8 @@ class Llama:
             normed = ops.rms_norm(x, weight(f"{name}.mlp_norm"), eps)
             gated = ops.gated_linear(normed, weight(f"{name}.gate_up"), config.intermediate_size)
             ops.add_linear(x, gated, weight(f"{name}.down"))
-        if last_only:
-            x = ops.gather_rows(x, plan.last_rows)
+        if rows is not None:
+            x = ops.gather_rows(x, rows)
         head = weight("embedding" if config.tie_embeddings else "head")
         return ops.linear(ops.rms_norm(x, weight("norm"), eps), head, config.vocab_size, "float32")
 
@@ -89,15 +92,16 @@ class Llama:
         types = [relax.TensorType(spec.shape, spec.dtype) for spec in self.weights]
         return inputs, Var("weights", relax.TupleType(types))
 
-    def _add_packed_forward(self, name: str, last_only: bool) -> None:
+    def _add_packed_forward(self, name: str, wanted: Literal["last", "all", "given"]) -> None:
         tokens, seqs = sizes("tokens", "seqs")
         inputs, weights = self._parameters([tokens], tokens, seqs)
-        query_lens = tensor("query_lens", [seqs])
-        with self.builder.function(name, [*inputs.as_list(), query_lens, weights], pure=False):
+        query_lens, given = tensor("query_lens", [seqs]), tensor("logit_rows", sizes("rows"))
+        extra = [query_lens, given] if wanted == "given" else [query_lens]
+        with self.builder.function(name, [*inputs.as_list(), *extra, weights], pure=False):
             plan = self.ops.plan_prefill(inputs.seq_lens, inputs.block_tables, query_lens, tokens)
-            self.builder.emit_func_output(
-                self._forward(inputs.input_ids, inputs, plan, weights, last_only)
-            )
+            rows = {"last": plan.last_rows, "all": None, "given": given}[wanted]
+            logits = self._forward(inputs.input_ids, inputs, plan, weights, rows)
+            self.builder.emit_func_output(logits)
 
     def _add_decode(self) -> None:
         (seqs,) = sizes("seqs")
@@ -123,13 +127,6 @@ class Llama:
             self.builder.emit_func_output(self.ops.new_cache(self.config.num_layers, blocks))
         self.ops.add_copy_blocks(self.config.num_layers)
 
-    def _add_dummy_weights(self) -> None:
-        seed, length = sizes("seed", "length")
-        flat = tensor("flat", [length], self.ops.dtype)
-        with self.builder.function("_fill_dummy", [seed, flat], pure=False):
-            self.ops.fill_normal(seed, flat)
-            self.builder.emit_func_output(relax.Tuple([]))
-
 
 def llama_module(
     config: LlamaConfig, weights: Sequence[WeightSpec], arch: str, cache_type: str, dtype: str
@@ -148,6 +145,8 @@ def llama_module(
         * ops.spec.layout.block_elements
         * DataType(dtype).itemsize,
         "max_decode_queries": MAX_DECODE_QUERIES,
+        "kv_cache_shape": [config.num_layers, None, ops.spec.layout.block_elements],
+        "engine": ENGINE_METADATA,
         "weights": [{"name": w.name, "shape": w.shape, "dtype": w.dtype} for w in weights],
     }
     return Llama(config, weights, ops).export(json.dumps(metadata))

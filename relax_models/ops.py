@@ -102,15 +102,15 @@ class Ops(ABC):
         self.run(self.kernel(simple.clear_cache, elements, self.dtype, self.on_gpu), blocks)
         return self.builder.emit(relax.op.reshape(blocks, [num_layers, num_blocks, elements]))
 
-    def add_copy_blocks(self, num_layers: Size) -> None:
-        """Exports `copy_blocks`, which is the same for every model."""
-        cache, pairs = self.cache_parameter(num_layers), tensor("pairs", [*sizes("num_pairs"), 2])
-        with self.builder.function("copy_blocks", [cache, pairs], pure=False):
-            self.run(self.kernel(copy_blocks, self.spec.layout, self.on_gpu), cache, pairs)
+    def export_kernel(self, name: str, kernel: Expr, *parameters: Var) -> None:
+        with self.builder.function(name, list(parameters), pure=False):
+            self.run(kernel, *parameters)
             self.builder.emit_func_output(relax.Tuple([]))
 
-    def fill_normal(self, seed: Size, flat: Var) -> None:
-        self.run(self.kernel(simple.fill_normal, self.dtype, self.on_gpu), seed, flat)
+    def add_copy_blocks(self, num_layers: Size) -> None:
+        cache, pairs = self.cache_parameter(num_layers), tensor("pairs", [*sizes("num_pairs"), 2])
+        kernel = self.kernel(copy_blocks, self.spec.layout, self.on_gpu)
+        self.export_kernel("copy_blocks", kernel, cache, pairs)
 
     def embed(self, token_ids: Expr, table: Expr) -> Var:
         shape = _static_shape(table)

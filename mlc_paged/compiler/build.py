@@ -17,7 +17,7 @@ from mlc_paged.compiler import convert, model_config
 from mlc_paged.compiler.checkpoint import TOKENIZER_EXTRAS, TOKENIZER_FILES, Checkpoint
 from mlc_paged.compiler.folder import Update, choose_folder, manifest_in, updating
 from mlc_paged.errors import UserError
-from mlc_paged.options import DEFAULT_CACHE_TYPE, BuildOptions
+from mlc_paged.options import DEFAULT_CACHE_TYPE, BuildOptions, check_options_match
 from mlc_paged.target import Target
 from relax_models.config import LlamaConfig
 from relax_models.weights import WeightSpec, plan_weights
@@ -208,23 +208,6 @@ def _compile(recipe: Recipe, target: Target, update: Update) -> Library:
     log.info("Compiled in %.0f s", time.monotonic() - started)
     tvm_version = importlib.metadata.version("apache-tvm")
     return Library(_library_key(recipe, target), update.sizes("library-"), target.arch, tvm_version)
-
-
-def check_options_match(folder: Path, recipe: Recipe, options: BuildOptions) -> None:
-    """An artifact keeps the options that it was built with."""
-    device = options.target.partition(":")[0]
-    settings = {
-        "target": (device, recipe.device),
-        "paged_kv_cache_type": (options.requested_cache_type, recipe.paged_kv_cache_type),
-        "quantization": (options.quantization, recipe.quantization),
-        "kv_cache_dtype": (options.kv_cache_dtype, recipe.kv_cache_dtype),
-        "max_seq_len": (options.max_seq_len, recipe.config["max_seq_len"]),
-    }
-    for name, (asked, recorded) in settings.items():
-        if asked not in (None, "auto", recorded):
-            raise UserError(
-                f"{folder} was built with --{name} {recorded}. For {asked}, build again from the checkpoint."
-            )
 
 
 def _recompile(folder: Path, options: BuildOptions) -> Path:

@@ -43,6 +43,7 @@ def _compile_with_nvrtc(source: str, arch: str) -> bytearray:
     from cuda.bindings import nvrtc
 
     options = [f"--gpu-architecture={arch}", "-default-device"]
+    options.append("-DINFINITY=__int_as_float(0x7f800000)")  # NVRTC has no math.h
     options += [f"-I{pathfinder.find_nvidia_header_directory(name)}" for name in ("cudart", "cccl")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
     try:
@@ -109,6 +110,7 @@ def enable(arch: str, scratch: Path) -> None:
             else _compile_with_nvcc(source, arch, scratch)
         )
 
+    compile_source("")  # an unknown architecture fails here, and not deep inside TVM
     _load_cuda_module_factory(scratch)
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_source, override=True)
 

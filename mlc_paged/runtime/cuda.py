@@ -1,13 +1,16 @@
 """The parts of CUDA that TVM's runtime does not offer."""
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
+from numpy.typing import NDArray
 
-from mlc_paged.runtime.device import runtime_function
+from mlc_paged.runtime.device import Tensor, runtime_function
 
 _CUDA = 2  # DLPack's device type
 
@@ -19,9 +22,14 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+@functools.cache
+def _context() -> Any:
+    return call(driver.cuDevicePrimaryCtxRetain, 0)
+
+
 def use_first_gpu() -> None:
     """Gives this thread the context that TVM's runtime uses."""
-    call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, 0))
+    call(driver.cuCtxSetCurrent, _context())
 
 
 def memory() -> tuple[int, int]:
@@ -42,14 +50,12 @@ class Stream:
         self.handle = call(driver.cuStreamCreate, 0)
 
     def __enter__(self) -> "Stream":
+        use_first_gpu()
         runtime_function("TVMSetStream")(_CUDA, 0, ctypes.c_void_p(int(self.handle)))
         return self
 
     def __exit__(self, *_: object) -> None:
         runtime_function("TVMSetStream")(_CUDA, 0, None)
-
-    def synchronize(self) -> None:
-        call(driver.cuStreamSynchronize, self.handle)
 
 
 class Event:
@@ -60,6 +66,7 @@ class Event:
         call(driver.cuEventRecord, self.handle, stream.handle)
 
     def wait(self) -> None:
+        use_first_gpu()
         call(driver.cuEventSynchronize, self.handle)
 
     def seconds_since(self, earlier: "Event") -> float:
@@ -90,3 +97,54 @@ class Graph:
     def replay(self) -> Any:
         call(driver.cuGraphLaunch, self.handle, self.stream.handle)
         return self.result
+
+
+@functools.cache
+def shared_stream() -> Stream:
+    """All engines of a process use one stream, since their graphs share TVM's pool."""
+    return Stream()
+
+
+class Transfer:
+    """Pinned host memory for one step's int32 inputs and results."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.words = np.empty(0, np.int32)
+        self.done: Event | None = None
+
+    def send(self, words: NDArray[np.int32], tensor: Tensor, num_results: int) -> None:
+        if self.done:
+            self.done.wait()
+        if (needed := max(len(words), num_results)) > len(self.words):
+            count = max(2 * needed, 2**17)
+            address = int(call(driver.cuMemAllocHost, 4 * count))
+            memory = (ctypes.c_int32 * count).from_address(address)
+            weakref.finalize(memory, driver.cuMemFreeHost, address)
+            self.words = np.ctypeslib.as_array(memory)
+        self.words[: len(words)] = words
+        call(
+            driver.cuMemcpyHtoDAsync,
+            tensor.data_ptr(),
+            self.words.ctypes.data,
+            words.nbytes,
+            self.stream.handle,
+        )
+
+    def receive(self, tensor: Tensor, count: int) -> Callable[[], NDArray[np.int32]]:
+        """Starts the copy back, and gives a function that waits for it."""
+        if count:
+            call(
+                driver.cuMemcpyDtoHAsync,
+                self.words.ctypes.data,
+                tensor.data_ptr(),
+                4 * count,
+                self.stream.handle,
+            )
+        done = self.done = Event(self.stream)
+
+        def fetch() -> NDArray[np.int32]:
+            done.wait()
+            return self.words[:count].copy()
+
+        return fetch

@@ -55,10 +55,14 @@ def runtime_function(name: str) -> Any:
     return tvm_ffi.get_global_func(f"runtime.{name}")
 
 
-def view(tensor: Tensor, shape: Sequence[int], dtype: str | None = None) -> Tensor:
-    """The start of a tensor, in another shape."""
-    kind = tensor.dtype if dtype is None else tvm_ffi.dtype(dtype)
-    return runtime_function("TVMTensorCreateView")(tensor, tvm_ffi.Shape(shape), kind, 0)
+def view(tensor: Tensor, shape: Sequence[int], start: int = 0) -> Tensor:
+    """Part of a tensor in another shape, from an element on a 64-byte boundary."""
+    offset = start * tensor.dtype.itemsize
+    part = runtime_function("TVMTensorCreateView")(
+        tensor, tvm_ffi.Shape(shape), tensor.dtype, offset
+    )
+    # Kernels refuse an offset, so it is added to the address.
+    return tvm_ffi.get_global_func("vm.builtin.ensure_zero_offset")(part) if offset else part
 
 
 def write(tensor: Tensor, array: NDArray[Any]) -> Tensor:
@@ -78,6 +82,9 @@ def read(tensor: Tensor) -> NDArray[Any]:
 
 
 class Device:
+    lock = threading.Lock()
+    """Held while TVM's pooled GPU memory is in use: a CUDA graph borrows it without asking."""
+
     def __init__(self, on_gpu: bool) -> None:
         self.on_gpu = on_gpu
         self.handle = tvm_ffi.device("cuda" if on_gpu else "cpu", 0)

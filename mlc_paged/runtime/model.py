@@ -1,5 +1,6 @@
 """`CompiledModel`: the library's functions as methods, with NumPy in and out."""
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
@@ -141,17 +142,6 @@ class CompiledModel:
             [queries] * seqs,
         )
 
-    def launch(self, function: str, batch: Batch, kv_cache: KVCache) -> Tensor:
-        """For the engine: trusts the indices, and leaves the logits on the device."""
-        self.device.prepare_thread()
-        ids, positions, seq_lens, slots, tables, query_lens = map(
-            self.device.upload, vars(batch).values()
-        )
-        extra = [] if function.startswith("decode") else [query_lens]
-        return self.library[function](
-            ids, positions, seq_lens, kv_cache.tensor, slots, tables, *extra, self.weights
-        )
-
     def _check_cache(self, kv_cache: KVCache) -> None:
         if not isinstance(kv_cache, KVCache) or kv_cache.geometry != self._geometry:
             raise UserError("kv_cache must come from this model's allocate_kv_cache.")
@@ -171,4 +161,11 @@ class CompiledModel:
             counts,
         )
         batch.check(self.metadata, kv_cache.num_blocks)
-        return read(self.launch(function, batch, kv_cache))
+        self.device.prepare_thread()
+        tensors = [self.device.upload(array) for array in vars(batch).values()]
+        if function.startswith("decode"):
+            tensors.pop()  # query_lens
+        with self.device.lock if self.device.on_gpu else contextlib.nullcontext():
+            return read(
+                self.library[function](*tensors[:3], kv_cache.tensor, *tensors[3:], self.weights)
+            )

@@ -10,7 +10,15 @@ from collections.abc import Callable
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cpu.vectors import exp2, lanes, largest, multiply_tile, own_function, prefetch, splat
+from tir_kernels.cpu.vectors import (
+    exp2,
+    lanes,
+    largest,
+    multiply_tile,
+    own_function,
+    prefetch,
+    splat,
+)
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
 from tir_kernels.tuning import CpuTuning

@@ -1,0 +1,305 @@
+"""The engine: requests go in, and each `step` gives deltas of token ids.
+
+It launches step N + 1 before it reads step N, so on a GPU its own work hides behind the device's.
+Only a grammar, a beam search or a draft needs the last result first.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from mlc_paged.engine import beams
+from mlc_paged.engine.admission import Admission
+from mlc_paged.engine.messages import Delta, Request
+from mlc_paged.engine.scheduler import Chunk, Scheduler
+from mlc_paged.engine.sequence import Sequence
+from mlc_paged.engine.speculation import Draft, Drafter
+from mlc_paged.runtime.executor import TARGET, Executor
+from mlc_paged.runtime.steps import NO_TOKEN, Results, Sample, Span
+
+NO_TOKEN_ERROR = (
+    "The logits are not finite, or every token is banned. If the model is q0f16, try q0bf16."
+)
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A sequence's share of a step: the numbers of its samples, and its draft."""
+
+    seq: Sequence
+    scored: range  # prompt tokens
+    picked: range  # the next token, and one more for each drafted token
+    draft: Draft
+
+
+class Engine:
+    """One thread drives it. `admission.prepare` may run in others."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        scheduler: Scheduler,
+        admission: Admission,
+        drafter: Drafter | None,
+    ) -> None:
+        self.executor, self.scheduler, self.admission, self.drafter = (
+            executor,
+            scheduler,
+            admission,
+            drafter,
+        )
+        self.overlap = executor.device.on_gpu
+        self._choices: dict[int, dict[int, Sequence]] = {}  # by request and index
+        self._searches: dict[int, beams.BeamSearch] = {}
+        self._in_flight: tuple[list[Launched], Results] | None = None
+        self._num_steps = self._num_generated = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._choices or self._searches or self._in_flight)
+
+    def add(self, seq: Sequence) -> None:
+        """Takes what `admission.prepare` made of a request."""
+        request, admission = seq.request, self.admission
+        if request.is_beam_search:
+            self._searches[request.id] = beams.BeamSearch(
+                request, seq, admission.eos_token_ids, admission.num_allowed
+            )
+        else:
+            self._choices[request.id] = {0: seq}
+        self.scheduler.add(seq)
+
+    def cancel(self, request_id: int, index: int | None = None) -> None:
+        """Ends a request, or one choice that has given a delta, with no further deltas."""
+        if search := self._searches.pop(request_id, None):
+            for beam in search.beams:
+                self._retire(beam)
+        for seq in list(self._choices.get(request_id, {}).values()):
+            if index in (None, seq.index):
+                self._retire(seq)
+
+    def reset(self) -> None:
+        """Drops all requests and cached prefixes. It mends a step that was interrupted anywhere."""
+        self._choices, self._searches, self._in_flight = {}, {}, None
+        self.scheduler.clear()
+
+    def step(self) -> list[Delta]:
+        deltas: list[Delta] = []
+        draft_lengths = self._choose_draft_lengths()
+        if draft_lengths and self._in_flight:
+            deltas += self._commit(self._in_flight)
+            self._in_flight = None
+            draft_lengths = {
+                seq: min(n, self.drafter.room(seq))
+                for seq, n in draft_lengths.items()
+                if self.drafter and not seq.is_done
+            }
+        earlier, self._in_flight = self._in_flight, self._launch(draft_lengths)
+        if earlier:
+            deltas += self._commit(earlier)
+        if self._in_flight and (
+            not self.overlap or any(map(self._needs_result, self._in_flight[0]))
+        ):
+            latest, self._in_flight = self._in_flight, None
+            deltas += self._commit(latest)
+        return deltas
+
+    def stats(self) -> dict[str, float]:
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        drafted, accepted = (
+            (self.drafter.num_drafted, self.drafter.num_accepted) if self.drafter else (0, 0)
+        )
+        return {
+            "num_waiting": len(scheduler.waiting),
+            "num_running": len(scheduler.running) + len(scheduler.parked),
+            "num_blocks": pool.num_blocks,
+            "num_used_blocks": pool.num_blocks - pool.num_available,
+            "num_steps": self._num_steps,
+            "num_preemptions": scheduler.num_preemptions,
+            "num_prompt_tokens": scheduler.num_prompt_tokens,
+            "num_cached_tokens": scheduler.num_cached_tokens,
+            "num_generated_tokens": self._num_generated,
+            "num_draft_tokens": drafted,
+            "num_accepted_tokens": accepted,
+            "draft_acceptance_rate": accepted / max(drafted, 1),
+        }
+
+    @staticmethod
+    def _needs_result(share: Launched) -> bool:
+        return bool(
+            share.picked
+            and (
+                share.draft.tokens or share.seq.sampler.grammar or share.seq.request.is_beam_search
+            )
+        )
+
+    def _choose_draft_lengths(self) -> dict[Sequence, int]:
+        if self.drafter is None:
+            return {}
+        running = itertools.islice(self.scheduler.running, self.scheduler.limits.max_seqs)
+        decoding = [seq for seq in running if seq.is_decoding]
+        return self.drafter.choose_lengths(decoding) if decoding else {}
+
+    def _launch(self, draft_lengths: dict[Sequence, int]) -> tuple[list[Launched], Results] | None:
+        schedule = self.scheduler.schedule(draft_lengths)
+        if not schedule.chunks:
+            return None
+        self.executor.copy_blocks(schedule.copies)
+        drafting = [chunk for chunk in schedule.chunks if chunk.num_drafts]
+        drafts = self.drafter.propose(drafting) if self.drafter and drafting else {}
+        spans, shares, samples = [], [], list[Sample]()
+        for number, chunk in enumerate(schedule.chunks):
+            seq, draft = chunk.seq, drafts.get(chunk.seq) or Draft()
+            spans.append(
+                Span(
+                    seq.tokens_between(chunk.start, chunk.end) + draft.tokens,
+                    chunk.start,
+                    seq.blocks,
+                )
+            )
+            first = len(samples)
+            if seq.num_unscored:
+                samples += self._score_prompt(number, chunk)
+            middle = len(samples)
+            if chunk.end == seq.length:
+                samples += self._pick_tokens(number, chunk, draft)
+            shares.append(Launched(seq, range(first, middle), range(middle, len(samples)), draft))
+        results = self.executor.launch(TARGET, spans, samples)
+        for share in shares:
+            if share.picked:
+                self._fork_choices(share.seq)
+                share.seq.unread.append(results.name(share.picked[0]))
+        self._num_steps += 1
+        return shares, results
+
+    def _score_prompt(self, span: int, chunk: Chunk) -> list[Sample]:
+        seq = chunk.seq
+        positions = range(seq.first_unscored, min(chunk.end, seq.num_prompt_tokens - 1))
+        seq.num_unscored -= len(positions)
+        count = self.admission.clip_logprobs(seq.request.params.prompt_logprobs)
+        return [
+            Sample(span, p - chunk.start, num_logprobs=count, given=seq.tokens[p + 1])
+            for p in positions
+        ]
+
+    @staticmethod
+    def _pick_tokens(span: int, chunk: Chunk, draft: Draft) -> list[Sample]:
+        seq, last = chunk.seq, chunk.end - 1 - chunk.start
+        drafted = draft.ids() if seq.sampler.grammar else draft.tokens
+        # A looked-up token is no random draw, so to accept it only when picked is already optimal.
+        proposals = [*(draft.tokens if draft.sources else [0] * len(drafted)), 0]
+        return [
+            seq.sampler.sample(span, last + i, chunk.end + i, seq.unread + drafted[:i], proposal)
+            for i, proposal in enumerate(proposals)
+        ]
+
+    def _fork_choices(self, seq: Sequence) -> None:
+        """The others share the prompt's blocks, and compute its last token again for its logits."""
+        for index in range(1, seq.num_unforked + 1):
+            sampler = self.admission.sampler_for(seq.request, index, seq.sampler.grammar)
+            child = self._choices[seq.request.id][index] = seq.branch(
+                index, list(seq.tokens), sampler
+            )
+            self.scheduler.fork(seq, child)
+        seq.num_unforked = 0
+
+    def _commit(self, step: tuple[list[Launched], Results]) -> list[Delta]:
+        shares, results = step
+        deltas = []
+        for share in shares:
+            seq = share.seq
+            if seq.is_done:
+                continue
+            if any(results.tokens[i] == NO_TOKEN for i in share.scored):
+                deltas += self._fail(seq.request, NO_TOKEN_ERROR)
+                continue
+            seq.prompt_logprobs += map(results.logprobs, share.scored)
+            if share.picked:
+                del seq.unread[0]
+                deltas += (
+                    self._extend_beam(share, results)
+                    if seq.request.is_beam_search
+                    else self._extend(share, results)
+                )
+        return deltas
+
+    def _extend(self, share: Launched, results: Results) -> list[Delta]:
+        seq, drafted, picked = (
+            share.seq,
+            share.draft.ids(),
+            results.tokens[share.picked.start : share.picked.stop],
+        )
+        accepted = next((i for i, token in enumerate(drafted) if token != picked[i]), len(drafted))
+        if drafted and self.drafter:
+            self.drafter.record(seq, len(drafted), accepted)
+        delta = Delta(seq.request.id, seq.index)
+        if seq.index == 0 and len(seq.tokens) == seq.num_prompt_tokens:
+            delta.num_cached_tokens = seq.num_cached
+            delta.prompt_logprobs = (
+                None if seq.request.params.prompt_logprobs is None else seq.prompt_logprobs
+            )
+        for token in picked[: accepted + 1]:
+            if token == NO_TOKEN:
+                return self._fail(seq.request, NO_TOKEN_ERROR)
+            self._append(seq, token, delta)
+            if delta.finish_reason:
+                break
+        if seq.sampler.grammar and seq.sampler.grammar.error:
+            return self._fail(seq.request, f"The grammar failed: {seq.sampler.grammar.error}")
+        if seq.sampler.num_logprobs >= 0:
+            delta.logprobs = [results.logprobs(i) for i in share.picked[: len(delta.token_ids)]]
+        self._num_generated += len(delta.token_ids)
+        if drafted:
+            self.scheduler.rewind(seq)
+        self.scheduler.register_blocks(seq)
+        if delta.finish_reason:
+            self._retire(seq)
+        return [delta]
+
+    def _append(self, seq: Sequence, token: int, delta: Delta) -> None:
+        params = seq.request.params
+        seq.tokens.append(token)
+        seq.sampler.commit(token)
+        delta.token_ids.append(token)
+        grammar = seq.sampler.grammar
+        is_eos = token in self.admission.eos_token_ids and (grammar or not params.ignore_eos)
+        if is_eos or token in (params.stop_token_ids or ()):
+            delta.finish_reason, delta.stop_token = "stop", token
+        elif grammar and grammar.is_complete:
+            delta.finish_reason = "stop"
+        elif len(seq.tokens) == seq.max_length:
+            delta.finish_reason = "length"
+
+    def _extend_beam(self, share: Launched, results: Results) -> list[Delta]:
+        beam, search = share.seq, self._searches[share.seq.request.id]
+        if results.tokens[share.picked[0]] == NO_TOKEN:
+            return self._fail(beam.request, NO_TOKEN_ERROR)
+        self.scheduler.park(beam)
+        if not search.report(beam, results.logprobs(share.picked[0])):
+            return []
+        survivors = {}
+        for index, candidate in enumerate(search.advance()):
+            parent = candidate.parent
+            child = parent.branch(index, [*parent.tokens, candidate.token], parent.sampler)
+            self.scheduler.fork(parent, child)
+            survivors[child] = candidate.logprob
+        for parent in search.beams:
+            self._retire(parent)
+        search.beams = survivors
+        self._num_generated += len(survivors)
+        return [] if survivors else self._searches.pop(beam.request.id).results()
+
+    def _fail(self, request: Request, error: str) -> list[Delta]:
+        """Ends every choice that is not yet finished."""
+        choices = self._choices.get(request.id, {})
+        all_open = request.is_beam_search or any(seq.num_unforked for seq in choices.values())
+        indices = list(range(request.params.n) if all_open else choices)
+        self.cancel(request.id)
+        return [Delta(request.id, index, finish_reason="error", error=error) for index in indices]
+
+    def _retire(self, seq: Sequence) -> None:
+        seq.is_done = True
+        self.scheduler.remove(seq)
+        if choices := self._choices.get(seq.request.id):
+            del choices[seq.index]
+            if not choices:
+                del self._choices[seq.request.id]

@@ -1,0 +1,83 @@
+"""`json_schema` and `regex`, as token masks from llguidance."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mlc_paged.engine.params import SamplingParams
+from mlc_paged.engine.text import Tokenizer
+from mlc_paged.errors import UserError
+from mlc_paged.runtime.checks import IntArray
+
+# Unbounded whitespace lets a weak model pad JSON until it runs out of tokens.
+_JSON_DEFAULTS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammar:
+    """A position in a grammar. It never changes, so sequences and drafts can share one."""
+
+    def __init__(self, matcher: Any) -> None:
+        self._matcher = matcher
+
+    def after(self, tokens: Sequence[int]) -> "Grammar":
+        if not tokens:
+            return self
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(list(tokens))
+        return Grammar(matcher)
+
+    def count_valid(self, tokens: list[int]) -> int:
+        return self._matcher.validate_tokens(tokens)
+
+    @functools.cached_property
+    def mask(self) -> IntArray:
+        return np.frombuffer(self._matcher.compute_bitmask(), np.int32)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing more can follow."""
+        return self._matcher.is_stopped()
+
+    @property
+    def error(self) -> str:
+        return self._matcher.get_error().strip().partition("\n")[0]
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: list[int]) -> None:
+        self._tokenizer, self._eos_token_ids = tokenizer, eos_token_ids
+        self._compile = functools.lru_cache(maxsize=64)(self._compile_uncached)
+
+    def start_of(self, params: SamplingParams) -> Grammar | None:
+        if params.json_schema is None and params.regex is None:
+            return None
+        return self._compile(params.schema_text, params.regex)
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        from llguidance import LLTokenizer
+
+        ends = [token for token in self._eos_token_ids if token < self._tokenizer.size]
+        return LLTokenizer(
+            self._tokenizer.backend.to_str(), n_vocab=self._tokenizer.size, eos_token=ends or None
+        )
+
+    def _compile_uncached(self, schema: str | None, regex: str | None) -> Grammar:
+        from llguidance import LLMatcher
+
+        name = "regex" if schema is None else "json_schema"
+        try:
+            if schema is None:
+                source = LLMatcher.grammar_from_regex(regex)
+            else:
+                source = LLMatcher.grammar_from_json_schema(schema, _JSON_DEFAULTS)
+            matcher = LLMatcher(self._vocabulary, source, log_level=0)
+        except ValueError as error:
+            raise UserError(f"Cannot use this {name}: {error}") from None
+        if matcher.is_error():
+            raise UserError(
+                f"Cannot use this {name}: {' '.join(matcher.get_error().split())[:500]}"
+            )
+        return Grammar(matcher)

@@ -1,0 +1,36 @@
+"""What goes into the engine and comes out of it: plain values, which can cross to another process."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mlc_paged.engine.params import SamplingParams
+
+Logprobs = dict[int, float]
+"""The actual token first, and then the other top tokens, best first."""
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    is_beam_search: bool = False  # then `params.n` is the width
+
+
+@dataclass
+class Delta:
+    """News of one of a request's `n` choices. The last has a `finish_reason`."""
+
+    request_id: int
+    index: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_token: int | None = None  # the last of `token_ids`, if it ended the choice
+    error: str | None = None
+    cumulative_logprob: float | None = None  # of a beam
+    # The first delta of choice 0 also tells of the prompt.
+    num_cached_tokens: int | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # from the second token on

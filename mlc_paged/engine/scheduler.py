@@ -1,0 +1,199 @@
+"""Decides which tokens each step computes, and which blocks hold them.
+
+Steps run on the device in the order of their launch. So a block counts as filled once its step is
+scheduled, and can be given away as soon as no later step needs it.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from mlc_paged.engine.blocks import BlockPool
+from mlc_paged.engine.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_seqs: int
+    max_tokens: int
+    max_samples: int  # rows of logits
+
+
+@dataclass
+class Chunk:
+    seq: Sequence
+    start: int
+    end: int
+    num_drafts: int = 0  # tokens after `end` that have room in the step and in the cache
+
+
+@dataclass
+class Schedule:
+    tokens_left: int
+    extra_samples_left: int  # beyond one for each sequence
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # (source, destination), to run first
+
+
+class Scheduler:
+    """First come, first served. The oldest sequence can take all blocks, so it always advances."""
+
+    def __init__(self, pool: BlockPool, limits: Limits, prefix_caching: bool) -> None:
+        self.pool, self.limits, self.prefix_caching = pool, limits, prefix_caching
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no blocks
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.parked: dict[Sequence, None] = {}  # beams that wait for the others of their step
+        self.num_preemptions = self.num_prompt_tokens = self.num_cached_tokens = 0
+
+    def add(self, seq: Sequence) -> None:
+        self.waiting[seq] = None
+
+    def clear(self) -> None:
+        for group in (self.running, self.waiting, self.parked):
+            group.clear()
+        self.pool.clear()
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        child.blocks = parent.blocks[: self.pool.blocks_for(child.num_computed)]
+        self.pool.share(child.blocks)
+        if child.blocks:
+            self.running[child] = None
+        else:
+            self._requeue(child)
+
+    def park(self, seq: Sequence) -> None:
+        self._unlist(seq)
+        self.parked[seq] = None
+
+    def remove(self, seq: Sequence) -> None:
+        self._unlist(seq)
+        self._release(seq)
+
+    def rewind(self, seq: Sequence) -> None:
+        """After a draft: keeps the keys of accepted tokens, and only their blocks."""
+        seq.num_computed = len(seq.tokens) - 1
+        needed = self.pool.blocks_for(seq.num_computed)
+        self.pool.release(seq.blocks[needed:])
+        del seq.blocks[needed:]
+
+    def schedule(self, draft_lengths: dict[Sequence, int]) -> Schedule:
+        """Drafts get only the room that is left over, and never preempt."""
+        limits = self.limits
+        step = Schedule(limits.max_tokens, limits.max_samples - limits.max_seqs)
+        preemptions = self.num_preemptions
+        for seq in list(self.running):
+            if self._is_full(step) or seq not in self.running:
+                break
+            if seq.length < seq.max_length and self._make_room(seq, step):
+                self._take(seq, step)
+        while self.waiting and not self._is_full(step) and preemptions == self.num_preemptions:
+            seq = next(iter(self.waiting))
+            if len(self.running) >= limits.max_seqs or not self._admit(seq):
+                break
+            self._take(seq, step)
+        for chunk in step.chunks:
+            if chunk.end - chunk.start == 1 and chunk.seq in draft_lengths:
+                self._reserve_drafts(chunk, draft_lengths[chunk.seq], step)
+        return step
+
+    def register_blocks(self, seq: Sequence) -> None:
+        """Offers the prefix cache the blocks that are full of known tokens."""
+        size = self.pool.block_size
+        while self.prefix_caching and (seq.num_registered + 1) * size <= min(
+            seq.num_computed, len(seq.tokens)
+        ):
+            self.pool.register(seq.blocks[seq.num_registered], seq.key_of(seq.num_registered, size))
+            seq.num_registered += 1
+
+    def _is_full(self, step: Schedule) -> bool:
+        return not step.tokens_left or len(step.chunks) == self.limits.max_seqs
+
+    def _take(self, seq: Sequence, step: Schedule) -> None:
+        start = seq.num_computed
+        end = min(seq.length, start + step.tokens_left)
+        if seq.num_unscored:
+            end = min(end, seq.first_unscored + 1 + step.extra_samples_left)
+            step.extra_samples_left -= max(end - seq.first_unscored - 1, 0)
+        step.chunks.append(Chunk(seq, start, end))
+        step.tokens_left -= end - start
+        seq.num_computed = end
+        self.register_blocks(seq)
+
+    def _make_room(self, seq: Sequence, step: Schedule) -> bool:
+        """Gives `seq` blocks of its own to write to, or preempts it if it is the youngest left."""
+        pool, next_block = self.pool, seq.num_computed // self.pool.block_size
+        while True:
+            is_shared = next_block < len(seq.blocks) and pool.users[seq.blocks[next_block]] > 1
+            missing = pool.blocks_for(seq.length) - len(seq.blocks)
+            if missing + is_shared <= pool.num_available:
+                break
+            if not self._strip_parked():
+                youngest = next(reversed(self.running))
+                self._requeue(youngest)
+                self.num_preemptions += 1
+                if youngest is seq:
+                    return False
+        if is_shared:
+            source, seq.blocks[next_block] = seq.blocks[next_block], pool.allocate()
+            step.copies.append((source, seq.blocks[next_block]))
+            pool.release([source])
+        seq.blocks += [pool.allocate() for _ in range(missing)]
+        return True
+
+    def _admit(self, seq: Sequence) -> bool:
+        """Takes blocks for all its tokens at once, so that a long prompt is not begun in vain."""
+        pool, hits = self.pool, list[int]()
+        while self.prefix_caching and len(hits) < seq.first_unscored // pool.block_size:
+            block = pool.find(seq.key_of(len(hits), pool.block_size))
+            if block is None:
+                break
+            hits.append(block)
+        missing = pool.blocks_for(seq.length) - len(hits)
+        while missing + sum(not pool.users[block] for block in hits) > pool.num_available:
+            if self.running or not self._strip_parked():
+                return False
+        pool.share(hits)
+        seq.blocks = hits + [pool.allocate() for _ in range(missing)]
+        seq.num_computed, seq.num_registered = len(hits) * pool.block_size, len(hits)
+        drafted = next((i for i, block in enumerate(hits) if block not in pool.drafted), len(hits))
+        seq.draft.num_computed = drafted * pool.block_size
+        if seq.num_cached is None:
+            seq.num_cached = seq.num_computed
+            self.num_prompt_tokens += seq.length
+            self.num_cached_tokens += seq.num_cached
+        del self.waiting[seq]
+        self.running[seq] = None
+        return True
+
+    def _reserve_drafts(self, chunk: Chunk, wanted: int, step: Schedule) -> None:
+        pool, seq = self.pool, chunk.seq
+        room = (len(seq.blocks) + pool.num_available) * pool.block_size - chunk.end
+        chunk.num_drafts = min(wanted, room, step.tokens_left, step.extra_samples_left)
+        seq.blocks += [
+            pool.allocate()
+            for _ in range(pool.blocks_for(chunk.end + chunk.num_drafts) - len(seq.blocks))
+        ]
+        step.tokens_left -= chunk.num_drafts
+        step.extra_samples_left -= chunk.num_drafts
+
+    def _strip_parked(self) -> bool:
+        """Takes the blocks of one parked beam, if any has some. Its successors compute them again."""
+        holder = next((seq for seq in self.parked if seq.blocks), None)
+        if holder:
+            self._release(holder)
+            self.num_preemptions += 1
+        return holder is not None
+
+    def _requeue(self, seq: Sequence) -> None:
+        self.remove(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+
+    def _unlist(self, seq: Sequence) -> None:
+        for group in (self.running, self.waiting, self.parked):
+            group.pop(seq, None)
+
+    def _release(self, seq: Sequence) -> None:
+        self.pool.release(seq.blocks)
+        seq.blocks, seq.num_computed, seq.num_registered = [], 0, 0

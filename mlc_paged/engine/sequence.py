@@ -1,0 +1,81 @@
+"""One choice of a request, or one beam, as the scheduler sees it."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from mlc_paged.engine.blocks import block_key
+from mlc_paged.engine.messages import Logprobs, Request
+
+if TYPE_CHECKING:
+    from mlc_paged.engine.sampling import Sampler
+
+
+@dataclass
+class DraftState:
+    num_computed: int = 0  # tokens in the draft model's cache
+    text: str = ""  # the tokens as characters, for n-gram lookup
+    # Decaying counts of drafted tokens that were put to the test. They start out hopeful.
+    accepted: float = 1.4
+    tested: float = 2.0
+
+
+@dataclass(eq=False)
+class Sequence:
+    """It has no phases: it has tokens, and a count of those whose keys are in the cache."""
+
+    request: Request
+    index: int
+    tokens: list[int]
+    max_length: int
+    sampler: "Sampler"
+    num_computed: int = 0  # counts steps that are launched, too
+    unread: list[int] = field(default_factory=list)  # names of tokens sampled after `tokens`
+    blocks: list[int] = field(default_factory=list)
+    block_keys: list[bytes] = field(default_factory=list)
+    num_registered: int = 0  # blocks offered to the prefix cache
+    num_cached: int | None = None  # tokens found there at first admission
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    num_unscored: int = 0  # prompt tokens, counted from its end, whose logprobs are still due
+    num_unforked: int = 0  # choices that will share this one's prompt
+    is_done: bool = False
+    draft: DraftState = field(default_factory=DraftState)
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + len(self.unread)
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.request.prompt)
+
+    @property
+    def first_unscored(self) -> int:
+        """The first position whose logits are still needed."""
+        return (
+            self.num_prompt_tokens - 1 - self.num_unscored if self.num_unscored else self.length - 1
+        )
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_computed == self.length - 1 >= self.num_prompt_tokens
+
+    def tokens_between(self, start: int, end: int) -> list[int]:
+        known = len(self.tokens)
+        return self.tokens[start:end] + self.unread[max(start - known, 0) : max(end - known, 0)]
+
+    def key_of(self, block: int, block_size: int) -> bytes:
+        keys = self.block_keys
+        while len(keys) <= block:
+            start = len(keys) * block_size
+            keys.append(
+                block_key(keys[-1] if keys else b"", self.tokens[start : start + block_size])
+            )
+        return keys[block]
+
+    def branch(self, index: int, tokens: list[int], sampler: "Sampler") -> "Sequence":
+        """`tokens` must start with this one's own. The scheduler gives the branch its blocks."""
+        child = Sequence(self.request, index, tokens, self.max_length, sampler)
+        child.num_computed = min(self.num_computed, len(tokens) - 1)
+        child.block_keys, child.num_registered = list(self.block_keys), self.num_registered
+        child.num_cached, child.draft = self.num_cached, replace(self.draft)
+        return child

@@ -1,0 +1,81 @@
+"""Loads artifacts and assembles an engine."""
+
+from pathlib import Path
+
+from mlc_paged.artifact import Manifest
+from mlc_paged.engine.admission import Admission
+from mlc_paged.engine.blocks import BlockPool
+from mlc_paged.engine.engine import Engine
+from mlc_paged.engine.grammar import GrammarCompiler
+from mlc_paged.engine.scheduler import Limits, Scheduler
+from mlc_paged.engine.speculation import Drafter, ModelDrafter, NgramDrafter
+from mlc_paged.engine.text import Tokenizer
+from mlc_paged.errors import UserError
+from mlc_paged.options import NGRAM, EngineOptions
+from mlc_paged.runtime.executor import Executor
+from mlc_paged.runtime.memory import choose_num_blocks
+from mlc_paged.runtime.model import CompiledModel
+
+EXTRA_SAMPLES = 256  # rows of logits a step, for drafts and prompt logprobs
+
+
+def _check_draft(target: Path, tokenizer: Tokenizer, draft: Path) -> None:
+    ours, theirs = Manifest.read(target).recipe, Manifest.read(draft).recipe
+    for name in ("device", "paged_kv_cache_type"):
+        if getattr(ours, name) != getattr(theirs, name):
+            raise UserError(
+                f"The draft's {name} is {getattr(theirs, name)} and the model's is {getattr(ours, name)}. "
+                "Build both alike, or give the draft as a checkpoint."
+            )
+    other = Tokenizer(draft)
+    if (
+        tokenizer.exists
+        and other.exists
+        and tokenizer.backend.get_vocab() != other.backend.get_vocab()
+    ):
+        raise UserError(
+            f"The draft {draft} has another tokenizer than the model. Use one of the same family, or {NGRAM}."
+        )
+
+
+def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -> Engine:
+    """A draft model in `options` must be an artifact."""
+    folders = [artifact]
+    if options.draft and options.draft != NGRAM:
+        folders.append(Path(options.draft))
+        _check_draft(artifact, tokenizer, folders[1])
+    models = [CompiledModel(folder, options.load_format) for folder in folders]
+    model, metadata = models[0], models[0].metadata
+    step_tokens = options.max_num_batched_tokens or (8192 if model.device.on_gpu else 512)
+    limits = Limits(options.max_num_seqs, step_tokens, options.max_num_seqs + EXTRA_SAMPLES)
+    num_blocks = choose_num_blocks(
+        models,
+        options.num_blocks,
+        options.gpu_memory_utilization,
+        limits.max_seqs,
+        limits.max_tokens,
+        limits.max_samples,
+    )
+    num_allowed = (
+        min(metadata["vocab_size"], tokenizer.size) if tokenizer.exists else metadata["vocab_size"]
+    )
+    executor = Executor(models, num_blocks, limits.max_samples, num_allowed)
+    pool = BlockPool(num_blocks, model.block_size)
+
+    drafter: Drafter | None = None
+    if options.draft == NGRAM:
+        drafter = NgramDrafter(options.num_speculative_tokens, executor.cheap_rows, token_cost=0)
+    elif options.draft:
+        drafter = ModelDrafter(options.num_speculative_tokens, executor, pool, step_tokens)
+    eos = model.manifest.eos_token_ids
+    admission = Admission(
+        metadata["vocab_size"],
+        num_allowed,
+        metadata["max_seq_len"],
+        num_blocks * model.block_size,
+        frozenset(eos),
+        GrammarCompiler(tokenizer, eos),
+    )
+    return Engine(
+        executor, Scheduler(pool, limits, options.enable_prefix_caching), admission, drafter
+    )

@@ -1,0 +1,206 @@
+"""`LLM`: batched generation from Python."""
+
+import dataclasses
+import itertools
+import numbers
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from mlc_paged.artifact import Manifest, is_artifact
+from mlc_paged.engine.messages import Request
+from mlc_paged.engine.outputs import Collector, RequestOutput
+from mlc_paged.engine.params import MAX_LOGPROBS, SamplingParams
+from mlc_paged.engine.sequence import Sequence as EngineSequence
+from mlc_paged.engine.start import start_engine
+from mlc_paged.engine.text import Tokenizer
+from mlc_paged.errors import UserError
+from mlc_paged.options import (
+    DEFAULT_MODEL,
+    NGRAM,
+    BuildOptions,
+    EngineOptions,
+    check_integer,
+    check_options_match,
+)
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A request that has passed every check, and has not started."""
+
+    seq: EngineSequence
+    prompt: str | None
+
+
+def find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path:
+    path = Path(model).expanduser()
+    if is_artifact(path):
+        check_options_match(path, Manifest.read(path).recipe, options)
+        return path
+    from mlc_paged.compiler.build import build
+
+    return build(os.fspath(model), options)
+
+
+def resolve_models(
+    model: str | os.PathLike[str], build: BuildOptions, engine: EngineOptions
+) -> tuple[Path, EngineOptions]:
+    """Builds what is not yet an artifact. Gives the model's, and options that name the draft's."""
+    if engine.load_format == "dummy" and not build.convert_weights_only:
+        build = dataclasses.replace(build, build_model_only=True)
+    artifact = find_or_build(model, build)
+    if engine.draft and engine.draft != NGRAM and not is_artifact(engine.draft):
+        recipe = Manifest.read(artifact).recipe
+        alike: dict[str, Any] = {
+            "target": recipe.device,
+            "paged_kv_cache_type": recipe.paged_kv_cache_type,
+            "max_seq_len": None,
+        }
+        draft = find_or_build(engine.draft, dataclasses.replace(build, **alike))
+        engine = dataclasses.replace(engine, draft=str(draft))
+    return artifact, engine
+
+
+def _split_options(options: dict[str, Any]) -> tuple[BuildOptions, EngineOptions]:
+    build, engine = (
+        {f.name: options.pop(f.name) for f in dataclasses.fields(kind) if f.name in options}
+        for kind in (BuildOptions, EngineOptions)
+    )
+    if options:
+        raise UserError(
+            f"Unknown LLM option {next(iter(options))!r}. See the fields of mlc_paged.options."
+        )
+    return BuildOptions(**build), EngineOptions(**engine)
+
+
+class LLM:
+    """Takes an artifact, or a checkpoint folder or Hugging Face id, which is built once and kept.
+
+    `options` are the fields of `EngineOptions` and `BuildOptions`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self._artifact, engine_options = resolve_models(model, *_split_options(options))
+        self._tokenizer = Tokenizer(self._artifact)
+        self._engine = start_engine(self._artifact, self._tokenizer, engine_options)
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = False,
+    ) -> list[RequestOutput]:
+        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results keep the prompts' order."""
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        pairs = zip(prompts, _for_each(sampling_params, len(prompts)), strict=True)
+        return self._finish([self._prepare(prompt, params) for prompt, params in pairs], use_tqdm)
+
+    def chat(
+        self, messages: Sequence[Any], sampling_params: Params = None, *, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        """Takes one conversation, a list of `{"role": ..., "content": ...}`, or a list of them."""
+        is_batch = (
+            isinstance(messages, list | tuple)
+            and messages
+            and isinstance(messages[0], list | tuple)
+        )
+        prompts = [
+            {"messages": conversation} for conversation in (messages if is_batch else [messages])
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def beam_search(
+        self, prompts: Prompt | Sequence[Prompt], beam_width: int, max_tokens: int
+    ) -> list[RequestOutput]:
+        """Each result's outputs are its beams, by falling mean logprob."""
+        check_integer("beam_width", beam_width, 1, MAX_LOGPROBS)
+        params = SamplingParams(n=beam_width, max_tokens=max_tokens, temperature=0)
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        return self._finish(
+            [self._prepare(prompt, params, is_beam_search=True) for prompt in prompts]
+        )
+
+    def stats(self) -> dict[str, float]:
+        """Counters since the start, and the present state of the queue and the cache."""
+        return self._engine.stats()
+
+    def _prepare(self, prompt: Prompt, params: SamplingParams, is_beam_search: bool = False) -> Job:
+        text, tokens = self._tokenize({"prompt": prompt} if isinstance(prompt, str) else prompt)
+        if params.stop_strings:
+            self._tokenizer.require()
+        return Job(
+            self._engine.admission.prepare(
+                Request(next(self._ids), tokens, params, is_beam_search)
+            ),
+            text,
+        )
+
+    def _tokenize(self, prompt: Any) -> tuple[str | None, list[int]]:
+        fields = prompt if isinstance(prompt, Mapping) else {}
+        if (ids := fields.get("prompt_token_ids")) is not None:
+            ids = ids.tolist() if hasattr(ids, "tolist") else ids
+            if not isinstance(ids, Sequence) or not all(
+                isinstance(t, numbers.Integral) and not isinstance(t, bool) for t in ids
+            ):
+                raise UserError("prompt_token_ids must be a list of integers.")
+            return None, list(map(int, ids))
+        if fields.get("messages") is not None:
+            text = self._tokenizer.render_chat(fields["messages"])
+            return text, self._tokenizer.encode(text, add_special_tokens=False)
+        if isinstance(fields.get("prompt"), str):
+            return fields["prompt"], self._tokenizer.encode(fields["prompt"])
+        raise UserError('A prompt must be a string or {"prompt_token_ids": [...]}.')
+
+    def _finish(self, jobs: list[Job], use_tqdm: bool = False) -> list[RequestOutput]:
+        results = dict(tqdm(self._run(jobs), total=len(jobs), unit="prompt", disable=not use_tqdm))
+        return [results[number] for number in range(len(jobs))]
+
+    def _run(self, jobs: list[Job]) -> Iterator[tuple[int, RequestOutput]]:
+        """Gives each job's number and result as it finishes. Leaving early cancels the others."""
+        engine, requests = self._engine, [job.seq.request for job in jobs]
+        open_jobs = {
+            r.id: (number, Collector(self._tokenizer, r, jobs[number].prompt))
+            for number, r in enumerate(requests)
+        }
+        with self._lock:
+            try:
+                for job in jobs:
+                    engine.add(job.seq)
+                while open_jobs:
+                    for delta in engine.step():
+                        if delta.request_id not in open_jobs:
+                            continue
+                        number, collector = open_jobs[delta.request_id]
+                        if collector.push(delta):
+                            engine.cancel(delta.request_id, delta.index)
+                        if not collector.num_open:
+                            del open_jobs[delta.request_id]
+                            yield number, collector.result
+            finally:
+                if open_jobs:
+                    engine.reset()
+
+
+def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if (
+        not isinstance(params, Sequence)
+        or len(params) != count
+        or not all(isinstance(p, SamplingParams) for p in params)
+    ):
+        raise UserError(
+            f"Give one SamplingParams, or a list of one for each of the {count} prompts."
+        )
+    return params

@@ -1,0 +1,1 @@
+"""The batched runner: prompts from a file in, completions out."""

@@ -1,0 +1,147 @@
+"""Runs the engine's steps: a forward pass and the sampling of its logits, on the device."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from mlc_paged.artifact import recompile_command
+from mlc_paged.errors import UserError
+from mlc_paged.runtime.device import Tensor, view
+from mlc_paged.runtime.loading import weight_bytes
+from mlc_paged.runtime.model import CompiledModel
+from mlc_paged.runtime.packing import SAMPLE_FIELDS, Shape, pack
+from mlc_paged.runtime.queues import Work, queue_for
+from mlc_paged.runtime.steps import Results, Sample, Span
+
+TARGET, DRAFT = 0, 1
+MAX_PADDED_ROWS = 512  # past this, padding short drafts costs more than a graph saves
+
+
+def _batch_bucket(seqs: int) -> int:
+    step = 8 if seqs <= 256 else 32
+    return 1 << (seqs - 1).bit_length() if seqs <= 8 else math.ceil(seqs / step) * step
+
+
+def _width_bucket(width: int) -> int:
+    return 128 * 4 ** max(0, math.ceil(math.log2(width / 128) / 2))
+
+
+def scratch_width(models: Sequence[CompiledModel]) -> int:
+    alignment = models[TARGET].metadata["engine"]["row_alignment"]
+    return math.ceil(max(model.metadata["vocab_size"] for model in models) / alignment) * alignment
+
+
+class Executor:
+    """Holds the caches of a target model and, after it, of its draft. They share block numbers.
+
+    `max_samples` bounds the samples of a target step, and those of all draft steps before it.
+    """
+
+    def __init__(
+        self, models: Sequence[CompiledModel], num_blocks: int, max_samples: int, num_allowed: int
+    ) -> None:
+        for model in models:
+            if tuple(model.metadata["engine"]["sample_fields"]) != SAMPLE_FIELDS:
+                raise UserError(
+                    f"{model.folder} is from another release. Recompile it: {recompile_command(model.folder)}"
+                )
+        self.models, self.max_samples, self.num_allowed = models, max_samples, num_allowed
+        self.device, self.block_size = models[TARGET].device, models[TARGET].block_size
+        self.queue = queue_for(self.device)
+        # Not cleared: nothing reads a slot before writing it, and the CPU commits pages on demand.
+        self.caches = [
+            self.device.empty(
+                [n or num_blocks for n in model.metadata["kv_cache_shape"]],
+                model.metadata["kv_cache_dtype"],
+            )
+            for model in models
+        ]
+        # Target steps take the two halves in turn. Drafts use the half that the next will not.
+        self._board = self.device.upload(np.zeros(2 * max_samples, np.int32))
+        self._scratch = self.device.empty([2 * max_samples, scratch_width(models)], "float32")
+        self._next_half = self._num_drafted = 0
+
+    @property
+    def cheap_rows(self) -> float:
+        """About how many rows a step can have before arithmetic takes longer than reading weights."""
+        if self.device.on_gpu:
+            return 128
+        return (
+            min(3 * len(os.sched_getaffinity(0)), 24)
+            * np.dtype(self.models[TARGET].metadata["dtype"]).itemsize
+            / 2
+        )
+
+    @property
+    def draft_cost(self) -> float:
+        """A draft step's time over a target step's."""
+        sizes = [weight_bytes(model.metadata["weights"]) for model in self.models]
+        return sizes[DRAFT] / sizes[TARGET]
+
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        def copy() -> None:
+            for model, cache in zip(self.models, self.caches, strict=True):
+                model.library["copy_blocks"](cache, view(self.queue.inputs, [len(pairs), 2]))
+
+        if pairs:
+            self.queue.submit(np.array(pairs, np.int32).ravel(), 0, lambda: copy)
+
+    def launch(self, which: int, spans: list[Span], samples: list[Sample]) -> Results:
+        if which == TARGET:
+            first_cell = self._next_half * self.max_samples
+            self._next_half, self._num_drafted = 1 - self._next_half, 0
+        else:
+            first_cell = (1 - self._next_half) * self.max_samples + self._num_drafted
+            self._num_drafted += len(samples)
+        shape = self._shape(self.models[which], spans, len(samples))
+        words, starts = pack(shape, spans, samples, self.block_size, first_cell)
+        replay_as = None if shape.is_ragged else (which, shape)
+        fetch = self.queue.submit(words, starts[-1], lambda: self._prepare(which, shape), replay_as)
+        return Results(fetch, starts, first_cell)
+
+    def _shape(self, model: CompiledModel, spans: list[Span], num_samples: int) -> Shape:
+        """A GPU pads a step of short spans to one of a few shapes, whose graphs it can replay."""
+        counts = [len(span.tokens) for span in spans]
+        seqs, queries, width = len(spans), max(counts), max(len(span.blocks) for span in spans)
+        if self.device.on_gpu:
+            seqs, width = _batch_bucket(seqs), _width_bucket(width)
+            is_regular = queries == 1 or seqs * queries <= MAX_PADDED_ROWS
+        else:
+            is_regular = seqs * queries == num_samples
+        if is_regular and queries <= model.metadata["max_decode_queries"]:
+            function = "decode" if queries == 1 else "decode_multi_query"
+            return Shape(function, seqs, seqs * queries, width, seqs * queries)
+        return Shape("_evaluate_rows", len(spans), sum(counts), width, num_samples)
+
+    def _prepare(self, which: int, shape: Shape) -> Work:
+        model, data = self.models[which], self.queue.inputs
+        ids, positions, seq_lens, *rest = (
+            view(data, extents, start) for start, extents in shape.arguments.values()
+        )
+        shaped_ids = (
+            view(ids, [shape.seqs, shape.tokens // shape.seqs])
+            if shape.function == "decode_multi_query"
+            else ids
+        )
+        num_allowed = min(self.num_allowed, model.metadata["vocab_size"])
+
+        def work() -> None:
+            model.library["_resolve_tokens"](self._board, ids)
+            logits: Tensor = model.library[shape.function](
+                shaped_ids, positions, seq_lens, self.caches[which], *rest, model.weights
+            )
+            if shape.samples:
+                rows = view(logits, [shape.samples, logits.shape[-1]])
+                model.library["_sample"](
+                    rows,
+                    data,
+                    shape.samples,
+                    num_allowed,
+                    self._board,
+                    self._scratch,
+                    self.queue.results,
+                )
+
+        return work

@@ -1,0 +1,140 @@
+"""Lays a step out as one int32 buffer: the sampler's rows, the model's arguments, then lists."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlc_paged.runtime.checks import IntArray
+from mlc_paged.runtime.steps import Distribution, Sample, Span
+
+ALIGNMENT = 16  # words: TVM wants tensors on 64-byte boundaries
+
+_INT_FIELDS = (
+    *("logit_row", "cell", "out", "given", "num_logprobs", "key_low", "key_high", "top_k"),
+    *("proposal", "mask", "edits", "num_edits", "recent", "num_recent"),
+)
+SAMPLE_FIELDS = _INT_FIELDS + Distribution._fields[:-1]
+_ROW = np.dtype(
+    [
+        (name, "u4" if "key" in name else "i4" if name in _INT_FIELDS else "f4")
+        for name in SAMPLE_FIELDS
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a step's kernel launches depend on."""
+
+    function: str
+    seqs: int
+    tokens: int
+    table_width: int
+    samples: int
+
+    @property
+    def is_ragged(self) -> bool:
+        return not self.function.startswith("decode")
+
+    @cached_property
+    def arguments(self) -> dict[str, tuple[int, tuple[int, ...]]]:
+        """The first word and the shape of each index argument, in the function's order."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "input_ids": (self.tokens,),
+            "positions": (self.tokens,),
+            "seq_lens": (self.seqs,),
+            "slot_mapping": (self.tokens,),
+            "block_tables": (self.seqs, self.table_width),
+        }
+        if self.is_ragged:
+            shapes |= {"query_lens": (self.seqs,), "logit_rows": (max(self.samples, 1),)}
+        sizes = [self.samples * len(SAMPLE_FIELDS), *map(math.prod, shapes.values())]
+        starts = itertools.accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)
+        return dict(zip(shapes, zip(starts, shapes.values(), strict=False), strict=True))
+
+    @property
+    def num_words(self) -> int:
+        start, shape = next(reversed(self.arguments.values()))
+        return start + math.prod(shape)
+
+
+def _pack_spans(
+    shape: Shape, spans: list[Span], block_size: int, arrays: dict[str, IntArray]
+) -> list[int]:
+    """Gives the row of each span's first token.
+
+    A span shorter than its share is padded in front, with tokens that have no slots. The real ones
+    stay last, which is where causal attention expects them.
+    """
+    counts = np.array([len(span.tokens) for span in spans])
+    starts = np.array([span.start for span in spans])
+    packed = np.cumsum(counts) - counts
+    firsts = (
+        packed
+        if shape.is_ragged
+        else np.arange(1, len(spans) + 1) * (shape.tokens // shape.seqs) - counts
+    )
+    seqs = np.repeat(np.arange(len(spans)), counts)
+    offsets = np.arange(len(seqs)) - packed[seqs]
+    rows, positions = firsts[seqs] + offsets, starts[seqs] + offsets
+
+    tables = arrays["block_tables"]
+    for table, span in zip(tables, spans, strict=False):
+        table[: len(span.blocks)] = span.blocks
+    arrays["input_ids"][rows] = [token for span in spans for token in span.tokens]
+    arrays["positions"][rows] = positions
+    arrays["seq_lens"][: len(spans)] = starts + counts
+    arrays["slot_mapping"][:] = -1
+    arrays["slot_mapping"][rows] = (
+        tables[seqs, positions // block_size] * block_size + positions % block_size
+    )
+    if shape.is_ragged:
+        arrays["query_lens"][:] = counts
+    return firsts.tolist()
+
+
+def pack(
+    shape: Shape, spans: list[Span], samples: list[Sample], block_size: int, first_cell: int
+) -> tuple[IntArray, list[int]]:
+    """Gives the buffer, and where each sample's results start and the last one's end."""
+    words = np.zeros(shape.num_words, np.int32)
+    arrays = {
+        name: words[start : start + math.prod(extents)].reshape(extents)
+        for name, (start, extents) in shape.arguments.items()
+    }
+    firsts = _pack_spans(shape, spans, block_size, arrays)
+    logit_rows = [firsts[sample.span] + sample.offset for sample in samples]
+    if shape.is_ragged:
+        arrays["logit_rows"][: len(samples)] = logit_rows
+        logit_rows = list(range(len(samples)))
+
+    lists, end = [words], len(words)
+
+    def append(values: Any) -> tuple[int, int]:
+        nonlocal end
+        if values is None or not len(values):
+            return 0, 0
+        start = end
+        lists.append(np.asarray(values, np.int32).ravel())
+        end += len(lists[-1])
+        return start, len(values)
+
+    rows, starts = [], [0]
+    for cell, (sample, logit_row) in enumerate(zip(samples, logit_rows, strict=True), first_cell):
+        *floats, top_k = sample.distribution
+        rows.append(
+            (
+                *(logit_row, cell, starts[-1], sample.given, sample.num_logprobs),
+                *(sample.key & 0xFFFFFFFF, sample.key >> 32, top_k, sample.proposal),
+                *(append(sample.mask)[0], *append(sample.edits), *append(sample.recent), *floats),
+            )
+        )
+        starts.append(starts[-1] + 2 + 2 * max(sample.num_logprobs, 0))
+    table = words[: shape.samples * len(SAMPLE_FIELDS)].view(_ROW)
+    table["logit_row"] = -1
+    table[: len(rows)] = rows
+    return np.concatenate(lists), starts

@@ -1,0 +1,34 @@
+"""The private functions that the engine needs besides a model's forward passes."""
+
+from typing import Any
+
+from tvm import relax
+
+from relax_models.ops import Ops, sizes, tensor
+from tir_kernels import sampling, simple
+from tir_kernels.team import ROW_ALIGNMENT
+
+ENGINE_METADATA: dict[str, Any] = {"sample_fields": sampling.FIELDS, "row_alignment": ROW_ALIGNMENT}
+
+
+def add_engine_functions(ops: Ops, vocab_size: int) -> None:
+    rows, words, cells, width, results, count, seed = sizes(
+        "rows", "words", "cells", "width", "results", "count", "seed"
+    )
+    ops.export_kernel(
+        "_sample",
+        ops.kernel(sampling.sample, ops.on_gpu),
+        relax.Var("logits", relax.TensorType(ndim=2, dtype="float32")),
+        tensor("data", [words]),
+        rows,
+        *sizes("num_allowed"),
+        tensor("board", [cells]),
+        tensor("scratch", [cells, width], "float32"),
+        tensor("results", [results]),
+    )
+    resolve = ops.kernel(sampling.resolve_tokens, vocab_size, ops.on_gpu)
+    ops.export_kernel(
+        "_resolve_tokens", resolve, tensor("board", sizes("cells")), tensor("tokens", [count])
+    )
+    fill = ops.kernel(simple.fill_normal, ops.dtype, ops.on_gpu)
+    ops.export_kernel("_fill_dummy", fill, seed, tensor("flat", sizes("length"), ops.dtype))
