@@ -104,7 +104,8 @@ class Manifest:
         path = folder / MANIFEST
         if not path.is_file():
             raise UserError(
-                f"{folder} is not a finished artifact: it has no {MANIFEST}. Build it with mlc-paged build."
+                f"{folder} is not a finished artifact: it has no {MANIFEST}. Build it with "
+                "mlc-paged build."
             )
         try:
             fields = json.loads(path.read_bytes())
@@ -118,7 +119,8 @@ class Manifest:
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error!r}). Build the artifact again.") from None
         raise UserError(
-            f"{path} has format version {version}, and this mlc-paged reads {FORMAT_VERSION}. Upgrade mlc-paged."
+            f"{path} has format version {version}, and this mlc-paged reads {FORMAT_VERSION}. "
+            "Upgrade mlc-paged."
         )
 
     def write(self, folder: Path, scratch: Path) -> None:

@@ -101,7 +101,10 @@ class LLM:
         *,
         use_tqdm: bool = False,
     ) -> list[RequestOutput]:
-        """A prompt is a string or `{"prompt_token_ids": [...]}`. Results keep the prompts' order."""
+        """A prompt is a string or `{"prompt_token_ids": [...]}`.
+
+        Results keep the prompts' order.
+        """
         prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         pairs = zip(prompts, _for_each(sampling_params, len(prompts)), strict=True)
         return self._finish([self._prepare(prompt, params) for prompt, params in pairs], use_tqdm)

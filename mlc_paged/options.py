@@ -1,4 +1,7 @@
-"""The options that the command line and the Python API share. Their docstrings are the help text."""
+"""The options that the command line and the Python API share.
+
+Their docstrings are the help text.
+"""
 
 import dataclasses
 import numbers
@@ -70,12 +73,13 @@ class BuildOptions:
             check_integer("max_seq_len", self.max_seq_len, 1)
         if self.use_vllm_attention and self.paged_kv_cache_type not in (None, "vllm"):
             raise UserError(
-                f"--use_vllm_attention contradicts --paged_kv_cache_type {self.paged_kv_cache_type}. "
-                "Drop the first, which is deprecated."
+                "--use_vllm_attention contradicts --paged_kv_cache_type "
+                f"{self.paged_kv_cache_type}. Drop the first, which is deprecated."
             )
         if self.build_model_only and self.convert_weights_only:
             raise UserError(
-                "--build_model_only and --convert_weights_only exclude each other. Give neither to do both."
+                "--build_model_only and --convert_weights_only exclude each other. Give "
+                "neither to do both."
             )
 
     @property
@@ -96,7 +100,8 @@ def check_options_match(folder: Path, recipe: Recipe, options: BuildOptions) -> 
     for name, (asked, recorded) in settings.items():
         if asked not in (None, "auto", recorded):
             raise UserError(
-                f"{folder} was built with --{name} {recorded}. For {asked}, build again from the checkpoint."
+                f"{folder} was built with --{name} {recorded}. For {asked}, build again from "
+                "the checkpoint."
             )
 
 

@@ -1,4 +1,7 @@
-"""Times our CUDA attention beside a peer's, and checks both in the same run. Needs torch with CUDA."""
+"""Times our CUDA attention beside a peer's, and checks both in the same run.
+
+Needs torch with CUDA.
+"""
 
 import math
 from collections.abc import Callable
@@ -101,7 +104,7 @@ class Problem:
         return x.reshape(shape)[:, self.rows].double()
 
     def pages(self, block_size: int) -> tuple[Any, Any, Any]:
-        """A shuffled table, and the keys and values as `[blocks, kv_heads, block_size, head_dim]`."""
+        """A shuffled table, and keys and values as `[blocks, kv_heads, block_size, dim]`."""
         import torch
 
         counts = [n // block_size for n in self.case.lengths]
@@ -168,7 +171,7 @@ def ours(
 
 
 def torch_unpaged(problem: Problem) -> Callable[[int], Any] | None:
-    """cuDNN on contiguous keys, where it has a kernel: equal lengths, and no mask but the causal."""
+    """cuDNN on contiguous keys, where it has a kernel: equal lengths, and a plain mask."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 

@@ -23,7 +23,10 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-CHAT_TEMPLATE = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>assistant: {% endif %}"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+)
 
 
 def byte_tokenizer():
@@ -149,9 +152,8 @@ def cut_down_smollm2(root, layers=5, vocab_size=8192):
 
 
 @functools.cache
-def artifact_for(machine, model, cache_type="vllm", quantization=None, **options):
+def _artifact_for(machine, model, cache_type, quantization, **options):
     """Built in two halves, so that the library can come from another machine."""
-    quantization = quantization or ("q0f16" if machine.on_gpu else "q0f32")
     options |= {
         "target": machine.flag,
         "paged_kv_cache_type": cache_type,
@@ -168,3 +170,8 @@ def artifact_for(machine, model, cache_type="vllm", quantization=None, **options
     return build(
         str(model.folder), BuildOptions(**options, artifact_path=root, convert_weights_only=True)
     )
+
+
+def artifact_for(machine, model, cache_type="vllm", quantization=None, **options):
+    quantization = quantization or ("q0f16" if machine.on_gpu else "q0f32")
+    return _artifact_for(machine, model, cache_type, quantization, **options)

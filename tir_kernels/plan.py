@@ -136,8 +136,9 @@ def plan_attention(num_kv_heads: int, tile_queries: int, on_gpu: bool) -> PrimFu
                         )
                         for piece in range(pieces):
                             _write_item(
-                                decode, index + piece, seq, cursor[tokens], queries, length - queries,
-                                piece * span, T.min((piece + 1) * span, length), piece, pieces,
+                                decode, index + piece, seq, cursor[tokens], queries,
+                                length - queries, piece * span, T.min((piece + 1) * span, length),
+                                piece, pieces,
                             )  # fmt: skip
                     cursor[split] += T.Select(pieces > 1, pieces, 0)
                     cursor[whole] += T.Select(pieces > 1, 0, 1)

@@ -10,6 +10,7 @@ key and the token. So a result depends on nothing but the key and the logits.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
@@ -222,7 +223,7 @@ class Row:
         if field["top_p"] < 1.0:
             self._raise_floor(peak, weight, field["top_p"] * total)
             total = team.fold(("sum", lambda x, _: weight(x)))[0]
-        self.token[0] = team.argmax(lambda *term: self._race_term(*term, weight, total))[1]
+        self.token[0] = team.argmax(partial(self._race_term, weight=weight, total=total))[1]
         if field["proposal"] < 0:
             team.sync()
             drafted: T.int32 = _resolve(self.board, field["proposal"])

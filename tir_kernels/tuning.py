@@ -57,5 +57,5 @@ def cuda_tuning(arch: str, head_dim: int) -> CudaTuning:
     return CudaTuning(
         Splitting(num_tasks=2 * multiprocessors, min_keys=128),
         decode=Tile(warps=4, keys=keys, stages=stages),
-        prefill=Tile(warps=4, keys=keys, stages=2),
+        prefill=Tile(warps=4, keys=32, stages=2),
     )

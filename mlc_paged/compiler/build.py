@@ -47,7 +47,8 @@ def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildO
     if options.quantization != "auto":
         if target.on_gpu and DTYPES[options.quantization] == "float32":
             raise UserError(
-                f"{options.quantization} is for the CPU. On CUDA use q0bf16 or q0f16, or add --target cpu."
+                f"{options.quantization} is for the CPU. On CUDA use q0bf16 or q0f16, or add "
+                "--target cpu."
             )
         return options.quantization
     dtype = checkpoint.raw_config.get("dtype") or checkpoint.raw_config.get("torch_dtype")
@@ -69,7 +70,8 @@ def _read_recipe(
     model_config.check_kernels_fit(checkpoint, config, target.on_gpu)
     if options.max_seq_len and options.max_seq_len > config.max_seq_len:
         raise UserError(
-            f"--max_seq_len {options.max_seq_len} is past the model's own limit. Use at most {config.max_seq_len}."
+            f"--max_seq_len {options.max_seq_len} is past the model's own limit. Use at most "
+            f"{config.max_seq_len}."
         )
     config = replace(config, max_seq_len=options.max_seq_len or config.max_seq_len)
     plan = plan_weights(config, DTYPES[quantization], target.on_gpu)
@@ -154,7 +156,9 @@ def _build_checkpoint(checkpoint: Checkpoint, target: Target, options: BuildOpti
         if options.convert_weights_only:
             library = old.library if old and old.recipe == recipe else None
         else:
-            library = _if_current(old and old.library, _library_key(recipe, target), folder)
+            library = _if_current(
+                old.library if old else None, _library_key(recipe, target), folder
+            )
             library = library or _compile(recipe, target, update)
         new = replace(new, library=library)
         if new == old:

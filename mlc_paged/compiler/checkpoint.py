@@ -64,7 +64,7 @@ def _download(model: str, patterns: list[str]) -> Path:
 
 
 class Checkpoint:
-    """Weights are downloaded only when first asked for, so a refused model costs a few kilobytes."""
+    """Weights are downloaded only when asked for, so a refused model costs little."""
 
     def __init__(self, model: str) -> None:
         path = Path(model).expanduser()
@@ -74,7 +74,8 @@ class Checkpoint:
             self.name = Path(os.path.abspath(path)).name
         elif path.exists() or not _HUB_ID.fullmatch(model):
             raise UserError(
-                f"--model {model!r} is not a folder. Give a checkpoint's folder, or a Hugging Face id."
+                f"--model {model!r} is not a folder. Give a checkpoint's folder, or a Hugging "
+                "Face id."
             )
         else:
             self.hub_id, self.name = model, model.split("/")[-1]
@@ -90,7 +91,8 @@ class Checkpoint:
             )
         if not (self.folder / "config.json").is_file():
             raise UserError(
-                f"{model} has no config.json. Give a checkpoint saved by transformers, or a finished artifact."
+                f"{model} has no config.json. Give a checkpoint saved by transformers, or a "
+                "finished artifact."
             )
         self.raw_config = read_json(self.folder / "config.json")
 

@@ -38,7 +38,7 @@ def _has_nvrtc() -> bool:
 
 
 def _compile_with_nvrtc(source: str, arch: str) -> bytearray:
-    """TVM's own NVRTC path wants a toolkit's folder, and its fast math would spoil RoPE's angles."""
+    """TVM's own NVRTC path wants a toolkit's folder, and its fast math would spoil RoPE."""
     from cuda import pathfinder
     from cuda.bindings import nvrtc
 

@@ -26,7 +26,7 @@ def manifest_in(folder: Path) -> Manifest | None:
 def choose_folder(
     root: Path, model: str, suffix: str, source_key: str, completes: Callable[[Manifest], bool]
 ) -> Path:
-    """`{model}-{suffix}`, unless another checkpoint of that name has it or a half awaits this build."""
+    """`{model}-{suffix}`, unless a namesake has it or another half awaits this build."""
     plain, keyed = root / f"{model}-{suffix}", root / f"{model}-{source_key}-{suffix}"
     others = sorted(path for path in root.glob(f"*-{suffix}") if path not in (plain, keyed))
     found = {path: manifest for path in (plain, keyed, *others) if (manifest := manifest_in(path))}

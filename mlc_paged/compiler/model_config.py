@@ -78,7 +78,8 @@ def check_kernels_fit(checkpoint: Checkpoint, config: LlamaConfig, on_gpu: bool)
     if heads % kv_heads or heads // kv_heads > MAX_GROUP:
         raise _refuse(
             checkpoint,
-            f"num_attention_heads ({heads}) must be num_key_value_heads ({kv_heads}) times a whole number up to {MAX_GROUP}",
+            f"num_attention_heads ({heads}) must be num_key_value_heads ({kv_heads}) times a "
+            f"whole number up to {MAX_GROUP}",
         )
     if config.head_dim % step or config.head_dim > MAX_HEAD_DIM:
         raise _refuse(

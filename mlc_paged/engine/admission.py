@@ -30,8 +30,9 @@ class Admission:
             raise UserError("The prompt is empty. Give at least one token.")
         if len(prompt) >= self.max_seq_len:
             raise UserError(
-                f"The prompt has {len(prompt)} tokens, and with the output at most {self.max_seq_len} "
-                "fit (max_seq_len). Shorten it, or build with a larger --max_seq_len if the model allows."
+                f"The prompt has {len(prompt)} tokens, and with the output at most "
+                f"{self.max_seq_len} fit (max_seq_len). Shorten it, or build with a larger "
+                "--max_seq_len if the model allows."
             )
         max_length = (
             min(len(prompt) + params.max_tokens, self.max_seq_len)
@@ -40,8 +41,8 @@ class Admission:
         )
         if max_length > self.max_length:
             raise UserError(
-                f"The prompt and its output need {max_length - 1} slots, and the cache has {self.num_slots}. "
-                "Shorten the prompt, lower max_tokens, or raise num_blocks."
+                f"The prompt and its output need {max_length - 1} slots, and the cache has "
+                f"{self.num_slots}. Shorten the prompt, lower max_tokens, or raise num_blocks."
             )
         named = {
             "the prompt": prompt,
@@ -52,7 +53,8 @@ class Admission:
             for token in (min(tokens), max(tokens)) if tokens else ():
                 if not 0 <= token < self.vocab_size:
                     raise UserError(
-                        f"Token id {token} in {name} is outside the vocabulary, 0 to {self.vocab_size - 1}."
+                        f"Token id {token} in {name} is outside the vocabulary, 0 to "
+                        f"{self.vocab_size - 1}."
                     )
         if request.is_beam_search and params.n > self.num_allowed:
             raise UserError(

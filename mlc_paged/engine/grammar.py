@@ -12,7 +12,7 @@ from mlc_paged.errors import UserError
 from mlc_paged.runtime.checks import IntArray
 
 # Unbounded whitespace lets a weak model pad JSON until it runs out of tokens.
-_JSON_DEFAULTS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_DEFAULTS: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammar:
@@ -70,7 +70,7 @@ class GrammarCompiler:
         name = "regex" if schema is None else "json_schema"
         try:
             if schema is None:
-                source = LLMatcher.grammar_from_regex(regex)
+                source = LLMatcher.grammar_from_regex(regex or "")
             else:
                 source = LLMatcher.grammar_from_json_schema(schema, _JSON_DEFAULTS)
             matcher = LLMatcher(self._vocabulary, source, log_level=0)

@@ -1,4 +1,4 @@
-"""What goes into the engine and comes out of it: plain values, which can cross to another process."""
+"""What goes into the engine and comes out: plain values, which can cross to another process."""
 
 from dataclasses import dataclass, field
 from typing import Literal

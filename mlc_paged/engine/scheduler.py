@@ -178,7 +178,10 @@ class Scheduler:
         step.extra_samples_left -= chunk.num_drafts
 
     def _strip_parked(self) -> bool:
-        """Takes the blocks of one parked beam, if any has some. Its successors compute them again."""
+        """Takes the blocks of one parked beam, if any has some.
+
+        Its successors compute them again.
+        """
         holder = next((seq for seq in self.parked if seq.blocks), None)
         if holder:
             self._release(holder)

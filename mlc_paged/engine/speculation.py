@@ -20,7 +20,10 @@ NGRAM_SIZES = (4, 3, 2)
 
 @dataclass
 class Draft:
-    """`tokens` go to the device. A draft model's are names, and `sources` say where they are from."""
+    """`tokens` go to the device.
+
+    A draft model's are names, and `sources` say where they are from.
+    """
 
     tokens: list[int] = field(default_factory=list)
     sources: list[tuple[Results, int]] = field(default_factory=list)

@@ -24,8 +24,8 @@ def _check_draft(target: Path, tokenizer: Tokenizer, draft: Path) -> None:
     for name in ("device", "paged_kv_cache_type"):
         if getattr(ours, name) != getattr(theirs, name):
             raise UserError(
-                f"The draft's {name} is {getattr(theirs, name)} and the model's is {getattr(ours, name)}. "
-                "Build both alike, or give the draft as a checkpoint."
+                f"The draft's {name} is {getattr(theirs, name)} and the model's is "
+                f"{getattr(ours, name)}. Build both alike, or give the draft as a checkpoint."
             )
     other = Tokenizer(draft)
     if (
@@ -34,7 +34,8 @@ def _check_draft(target: Path, tokenizer: Tokenizer, draft: Path) -> None:
         and tokenizer.backend.get_vocab() != other.backend.get_vocab()
     ):
         raise UserError(
-            f"The draft {draft} has another tokenizer than the model. Use one of the same family, or {NGRAM}."
+            f"The draft {draft} has another tokenizer than the model. Use one of the same "
+            f"family, or {NGRAM}."
         )
 
 

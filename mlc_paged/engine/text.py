@@ -31,7 +31,8 @@ class Tokenizer:
     def require(self) -> Path:
         if self.folder is None:
             raise UserError(
-                f"{self.artifact} has no tokenizer. Give prompts as prompt_token_ids, with no stop strings or grammar."
+                f"{self.artifact} has no tokenizer. Give prompts as prompt_token_ids, with no "
+                "stop strings or grammar."
             )
         return self.folder
 
@@ -88,7 +89,8 @@ def _plain_messages(messages: Any) -> list[dict[str, Any]]:
             content = "\n".join(part["text"] for part in content)
         if not isinstance(content, str) or not isinstance(message.get("role"), str):
             raise UserError(
-                f"messages[{number}] needs a role, and content that is a string or a list of text parts."
+                f"messages[{number}] needs a role, and content that is a string or a list of "
+                "text parts."
             )
         plain.append({**message, "content": content})
     return plain
@@ -103,7 +105,10 @@ def _is_text_part(part: Any) -> bool:
 
 
 class TextStream:
-    """One choice's text. It holds back half a character, and what may be the start of a stop string."""
+    """One choice's text.
+
+    It holds back half a character, and what may be the start of a stop string.
+    """
 
     def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self._stops = request.params.stop_strings
@@ -120,7 +125,7 @@ class TextStream:
         )
 
     def push(self, delta: Delta) -> tuple[str, int]:
-        """The text that is now certain, and how many of the delta's tokens came before a stop string's end.
+        """The text that is now certain, and how many of the delta's tokens count.
 
         If this sets `finish_reason` and the delta has none, the caller must cancel the choice.
         """

@@ -47,8 +47,8 @@ def check_replay(model: CompiledModel, prompt: list[int], output: list[int]) -> 
             difference = _relative_difference(want, run(function, start, end))
             if not difference <= TOLERANCES[model.metadata["dtype"]]:
                 raise UserError(
-                    f"Check failed: {function} and decode differ by {difference:.2g} of the logits' "
-                    f"spread at positions {start} to {end - 1}. Build the artifact again."
+                    f"Check failed: {function} and decode differ by {difference:.2g} of the "
+                    f"logits' spread at positions {start} to {end - 1}. Build the artifact again."
                 )
             worst = max(worst, difference)
     return worst

@@ -31,7 +31,8 @@ def _parse_row(line: str) -> dict[str, Any]:
         row = json.loads(line, object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
         raise UserError(
-            f"Not JSON ({error.msg}, column {error.colno}). Write one whole JSON object on each line."
+            f"Not JSON ({error.msg}, column {error.colno}). Write one whole JSON object on "
+            "each line."
         ) from None
     except RecursionError:
         raise UserError("The JSON is nested too deeply.") from None
@@ -57,9 +58,9 @@ def read_rows(path: Path) -> dict[str, dict[str, Any]]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
+        number = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(
-            f"{path}, line {line}: This is not UTF-8 text. Save the file as UTF-8."
+            f"{path}, line {number}: This is not UTF-8 text. Save the file as UTF-8."
         ) from None
     rows = {}
     for number, line in enumerate(text.split("\n"), 1):

@@ -78,7 +78,8 @@ class Batch:
         needed = -(-seq_lens // block_size)
         if needed.max() > tables.shape[1]:
             raise UserError(
-                f"block_tables has {tables.shape[1]} columns, and {seq_lens.max()} tokens need {needed.max()}."
+                f"block_tables has {tables.shape[1]} columns, and {seq_lens.max()} tokens need "
+                f"{needed.max()}."
             )
         require_range(
             "block_tables",

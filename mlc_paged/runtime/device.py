@@ -10,7 +10,7 @@ import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from mlc_paged.errors import UserError
 from mlc_paged.target import CUDA_EXTRA_HINT
 
-Tensor = tvm_ffi.Tensor
+Tensor: TypeAlias = tvm_ffi.Tensor
 GIB = 2**30
 
 _NAIVE_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
@@ -93,7 +93,7 @@ class Device:
             _load_cuda_libraries()
 
     def prepare_thread(self) -> None:
-        """TVM has a pool of workers for each calling thread, which would take half an x86's cores."""
+        """TVM has workers for each calling thread, by default on half an x86's cores."""
         if self.on_gpu or "TVM_NUM_THREADS" in os.environ or vars(_this_thread):
             return
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
@@ -113,7 +113,8 @@ class Device:
         free = self.memory()[0]
         if num_bytes > free:
             raise UserError(
-                f"{purpose} would take {num_bytes / GIB:.1f} GiB, and only {free / GIB:.1f} are free. {remedy}"
+                f"{purpose} would take {num_bytes / GIB:.1f} GiB, and only {free / GIB:.1f} "
+                f"are free. {remedy}"
             )
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:

@@ -45,7 +45,8 @@ class Executor:
         for model in models:
             if tuple(model.metadata["engine"]["sample_fields"]) != SAMPLE_FIELDS:
                 raise UserError(
-                    f"{model.folder} is from another release. Recompile it: {recompile_command(model.folder)}"
+                    f"{model.folder} is from another release. Recompile it: "
+                    f"{recompile_command(model.folder)}"
                 )
         self.models, self.max_samples, self.num_allowed = models, max_samples, num_allowed
         self.device, self.block_size = models[TARGET].device, models[TARGET].block_size
@@ -65,7 +66,7 @@ class Executor:
 
     @property
     def cheap_rows(self) -> float:
-        """About how many rows a step can have before arithmetic takes longer than reading weights."""
+        """About how many rows a step can have before arithmetic outlasts reading the weights."""
         if self.device.on_gpu:
             return 128
         return (

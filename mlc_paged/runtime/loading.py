@@ -32,7 +32,8 @@ def runnable_library(folder: Path, manifest: Manifest) -> Library:
     installed = importlib.metadata.version("apache-tvm")
     if installed != library.tvm_version:
         raise UserError(
-            f"{folder} is built with TVM {library.tvm_version}, and this is TVM {installed}. Recompile it: {recompile}"
+            f"{folder} is built with TVM {library.tvm_version}, and this is TVM {installed}. "
+            f"Recompile it: {recompile}"
         )
     if damaged := library.first_damaged_file(folder):
         raise UserError(f"{damaged} is missing or damaged. Recompile it: {recompile}")
@@ -53,7 +54,7 @@ def load_weights(
         )
     if damaged := manifest.weights.first_damaged_file(folder):
         raise UserError(f"{damaged} is missing or cut short. Copy or build the artifact again.")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path in (folder / name for name in manifest.weights.files):
         try:
             with safe_open(path, "numpy") as file:
@@ -69,7 +70,8 @@ def load_weights(
             spec["dtype"],
         ):
             raise UserError(
-                f"The weight {spec['name']} in {folder} does not fit the library. Build the artifact again."
+                f"The weight {spec['name']} in {folder} does not fit the library. Build the "
+                "artifact again."
             )
     return [tensors[spec["name"]] for spec in specs]
 

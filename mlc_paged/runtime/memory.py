@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def _working_bytes(models: Sequence[CompiledModel], max_tokens: int, max_samples: int) -> int:
-    """An upper estimate. Pooled buffers come in powers of two, which costs up to 4 times the largest."""
+    """An upper estimate.
+
+    Pooled buffers come in powers of two, which costs up to 4 times the largest.
+    """
     config = models[0].metadata
     heads = (config["num_heads"] + config["num_kv_heads"]) * config["head_dim"]
     token_bytes = 6 * config["hidden_size"] + 6 * heads + 6 * config["intermediate_size"]
@@ -60,13 +63,14 @@ def choose_num_blocks(
         num_blocks = min(int(budget // block_bytes), useful, 2**31 // block_size)
         if num_blocks < 1:
             raise UserError(
-                f"No memory is left for the cache: the weights take {weights / GIB:.1f} GiB of {total / GIB:.1f}, "
-                f"a step up to {working / GIB:.1f}, and {free / GIB:.1f} are free. Raise gpu_memory_utilization, "
-                "or lower max_num_batched_tokens or max_num_seqs."
+                f"No memory is left for the cache: the weights take {weights / GIB:.1f} GiB of "
+                f"{total / GIB:.1f}, a step up to {working / GIB:.1f}, and {free / GIB:.1f} "
+                "are free. Raise gpu_memory_utilization, or lower max_num_batched_tokens or "
+                "max_num_seqs."
             )
     log.info(
-        "Memory: weights %.2f GiB, working space up to %.2f GiB, cache %.2f GiB (%d blocks of %d tokens) "
-        "of %.2f GiB free. Usable context: %d tokens.",
+        "Memory: weights %.2f GiB, working space up to %.2f GiB, cache %.2f GiB (%d blocks of "
+        "%d tokens) of %.2f GiB free. Usable context: %d tokens.",
         *(
             weights / GIB,
             working / GIB,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +75,7 @@ class CompiledModel:
     def copy_blocks(self, kv_cache: KVCache, pairs: ArrayLike) -> None:
         """Copies each (source, destination) pair in every layer, in order."""
         self._check_cache(kv_cache)
-        if hasattr(pairs, "__len__") and len(pairs) == 0:
+        if isinstance(pairs, Sized) and len(pairs) == 0:
             return
         checked = as_indices("pairs", pairs, None, 2)
         require_range("pairs", checked, 0, kv_cache.num_blocks, "those are the cache's blocks")
@@ -82,9 +83,15 @@ class CompiledModel:
         self.library["copy_blocks"](kv_cache.tensor, self.device.upload(checked))
 
     def prefill(
-        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
-        slot_mapping: ArrayLike, block_tables: ArrayLike, query_lens: ArrayLike,
-    ) -> Logits:  # fmt: skip
+        self,
+        input_ids: ArrayLike,
+        positions: ArrayLike,
+        seq_lens: ArrayLike,
+        kv_cache: KVCache,
+        slot_mapping: ArrayLike,
+        block_tables: ArrayLike,
+        query_lens: ArrayLike,
+    ) -> Logits:
         """Logits `[B, V]` of each sequence's last token."""
         ids = as_indices("input_ids", input_ids, None)
         return self._checked(
@@ -92,9 +99,15 @@ class CompiledModel:
         )
 
     def evaluate_multi_query(
-        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
-        slot_mapping: ArrayLike, block_tables: ArrayLike, query_lens: ArrayLike,
-    ) -> Logits:  # fmt: skip
+        self,
+        input_ids: ArrayLike,
+        positions: ArrayLike,
+        seq_lens: ArrayLike,
+        kv_cache: KVCache,
+        slot_mapping: ArrayLike,
+        block_tables: ArrayLike,
+        query_lens: ArrayLike,
+    ) -> Logits:
         """Logits `[T, V]` of every token."""
         ids = as_indices("input_ids", input_ids, None)
         return self._checked(
@@ -109,9 +122,14 @@ class CompiledModel:
         )
 
     def decode(
-        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
-        slot_mapping: ArrayLike, block_tables: ArrayLike,
-    ) -> Logits:  # fmt: skip
+        self,
+        input_ids: ArrayLike,
+        positions: ArrayLike,
+        seq_lens: ArrayLike,
+        kv_cache: KVCache,
+        slot_mapping: ArrayLike,
+        block_tables: ArrayLike,
+    ) -> Logits:
         """Logits `[B, V]` of one new token a sequence."""
         ids = as_indices("input_ids", input_ids, None)
         return self._checked(
@@ -119,9 +137,14 @@ class CompiledModel:
         )
 
     def decode_multi_query(
-        self, input_ids: ArrayLike, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
-        slot_mapping: ArrayLike, block_tables: ArrayLike,
-    ) -> Logits:  # fmt: skip
+        self,
+        input_ids: ArrayLike,
+        positions: ArrayLike,
+        seq_lens: ArrayLike,
+        kv_cache: KVCache,
+        slot_mapping: ArrayLike,
+        block_tables: ArrayLike,
+    ) -> Logits:
         """Logits `[B, Q, V]` of Q new tokens a sequence."""
         ids = as_indices("input_ids", input_ids, None, None)
         seqs, queries = ids.shape
@@ -147,9 +170,16 @@ class CompiledModel:
             raise UserError("kv_cache must come from this model's allocate_kv_cache.")
 
     def _checked(
-        self, function: str, ids: IntArray, positions: ArrayLike, seq_lens: ArrayLike, kv_cache: KVCache,
-        slot_mapping: ArrayLike, block_tables: ArrayLike, query_lens: ArrayLike,
-    ) -> Logits:  # fmt: skip
+        self,
+        function: str,
+        ids: IntArray,
+        positions: ArrayLike,
+        seq_lens: ArrayLike,
+        kv_cache: KVCache,
+        slot_mapping: ArrayLike,
+        block_tables: ArrayLike,
+        query_lens: ArrayLike,
+    ) -> Logits:
         self._check_cache(kv_cache)
         counts = as_indices("query_lens", query_lens, None)
         batch = Batch(

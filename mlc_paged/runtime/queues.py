@@ -26,7 +26,10 @@ class Queue:
         prepare: Callable[[], Work],
         replay_as: Hashable = None,
     ) -> Fetch:
-        """`prepare` gives the work. Steps with the same `replay_as` must launch the same kernels."""
+        """`prepare` gives the work.
+
+        Steps with the same `replay_as` must launch the same kernels.
+        """
         self.device.prepare_thread()
         self._make_room(len(words), num_results)
         write(view(self.inputs, words.shape), words)

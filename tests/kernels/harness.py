@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mlc_paged.compiler.build import code_key
 from mlc_paged.runtime.device import Device, read, write
 from tir_kernels.layout import BLOCK_SIZES, RUN, CacheLayout
 
@@ -24,7 +25,10 @@ class Shape:
 
 
 def reference(q, k, v):
-    """Causal attention of the last len(q) tokens. q is [Q, heads, D]; k and v are [L, KV heads, D]."""
+    """Causal attention of the last len(q) tokens.
+
+    q is [Q, heads, D]; k and v are [L, KV heads, D].
+    """
     if not len(k):
         return np.zeros(q.shape)
     q, k, v = (np.asarray(x, np.float64).swapaxes(0, 1) for x in (q, k, v))
@@ -39,7 +43,7 @@ def reference(q, k, v):
 @functools.cache
 def layer_for(machine, cache_type, shape):
     target, block_size = machine.target, BLOCK_SIZES[cache_type]
-    path = machine.folder / f"attention-{target.arch}-{cache_type}-{shape}.so"
+    path = machine.folder / f"attention-{target.arch}-{cache_type}-{shape}-{code_key()}.so"
     if not path.exists():
         from mlc_paged.compiler.library import compile_library
         from relax_models.attention_only import attention_module
@@ -108,7 +112,10 @@ class Layer:
         ]
 
     def store(self, sequences, fill=np.nan, cache=None):
-        """Puts (q, k, v) sequences in shuffled pages. Table entries that must not be read are wild."""
+        """Puts (q, k, v) sequences in shuffled pages.
+
+        Table entries that must not be read are wild.
+        """
         counts = [-(-len(k) // self.block_size) for _, k, _ in sequences]
         cache = self.new_cache(sum(counts) + 1, fill) if cache is None else cache
         pages = iter(cache.shape[1] - 1 - self.rng.permutation(sum(counts) + 1))

@@ -14,7 +14,7 @@ class Sequences:
         self.cache = model.allocate_kv_cache(self.tables.size)
 
     def advance(self, counts):
-        """The arguments for each sequence's next `counts` tokens, and their (sequence, position)."""
+        """The arguments for the next `counts` tokens, and each one's (sequence, position)."""
         counts = np.broadcast_to(counts, self.done.shape)
         places = [
             (s, p) for s, n in enumerate(counts) for p in range(self.done[s], self.done[s] + n)

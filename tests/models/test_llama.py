@@ -40,7 +40,8 @@ def check_logits(machine, checkpoint, cache_type, quantization, lengths=LENGTHS)
         error = np.max([np.abs(row - truth[s][p]).max() for (s, p), row in logits.items()])
         peer_error = np.max([np.abs(peer[s][p] - truth[s][p]).max() for s, p in logits])
         print(
-            f"{checkpoint.name} {cache_type} {quantization} {function}: {error:.2g} (transformers {peer_error:.2g})"
+            f"{checkpoint.name} {cache_type} {quantization} {function}: {error:.2g} "
+            f"(transformers {peer_error:.2g})"
         )
         assert error <= (2e-3 if quantization == "q0f32" else 2 * peer_error), function
 

@@ -77,9 +77,10 @@ def linear(
                         result[row, half + part, whole] = acc[row, part, whole]
 
     @T.prim_func
-    def linear(x_: T.handle, weight: T.Buffer(weight_shape, dtype), out_: T.handle) -> None:
+    def linear(x_: T.handle, weight_: T.handle, out_: T.handle) -> None:
         rows = T.int64()
         x = T.match_buffer(x_, (rows, depth), "float32")
+        weight = T.match_buffer(weight_, weight_shape, dtype)
         out = T.match_buffer(out_, (rows, width), "float32")
         for block in range(T.ceildiv(rows, ROW_BLOCK)):
             block_rows: T.let = T.min(rows - block * ROW_BLOCK, ROW_BLOCK)

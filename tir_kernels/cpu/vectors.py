@@ -68,7 +68,7 @@ def multiply_tile(
     """acc[row, part] += Σ left(row, k) · right(k, part), for the first `height` rows.
 
     `acc` is `[rows, parts, lanes]`, small enough for registers, and `height` must be a constant
-    after unrolling. `right` gives a vector in the storage dtype, which is widened once for all rows.
+    after unrolling. `right` gives a vector in the storage dtype, widened once for all rows.
     """
     rows, parts, count = T.meta_var([int(extent) for extent in acc.ty.shape])
     for k in range(depth):

@@ -60,9 +60,17 @@ class Pipeline:
     """
 
     def __init__(
-        self, spec: AttentionSpec, tile: Tile, pool: T.SMEMPool, item: Item, kv_head: Expr, thread: Expr,
-        cache: Buffer, layer: Expr, tables: Buffer,
-    ) -> None:  # fmt: skip
+        self,
+        spec: AttentionSpec,
+        tile: Tile,
+        pool: T.SMEMPool,
+        item: Item,
+        kv_head: Expr,
+        thread: Expr,
+        cache: Buffer,
+        layer: Expr,
+        tables: Buffer,
+    ) -> None:
         self.layout, self.tile, self.item, self.kv_head = spec.layout, tile, item, kv_head
         self.cache, self.layer, self.tables = cache, layer, tables
         self.run_threads = 32 * tile.warps * RUN // tile.keys

@@ -1,0 +1,64 @@
+"""Tokens a second through `LLM.generate` on the CPU, taking turns with llama.cpp."""
+
+import importlib.util
+import statistics
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarking import Report, cpu_name, random_prompts, time_generation
+
+from mlc_paged import LLM, cli
+from mlc_paged.compiler.checkpoint import Checkpoint
+from mlc_paged.errors import UserError
+from mlc_paged.options import DEFAULT_MODEL
+
+STEPS = 32
+# Sequences, and tokens in each before the first decode step.
+CASES = {
+    "prefill512": (1, 512),
+    "decode1": (1, 128),
+    "decode8": (8, 128),
+    "decode32": (32, 128),
+    "decode1@4096": (1, 4096),
+}
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """Compare with llama.cpp at 16 bits. Needs: pip install llama-cpp-python gguf"""
+
+    model: str = DEFAULT_MODEL
+    cases: tuple[str, ...] = tuple(CASES)
+    repeats: int = 3
+    output: Path | None = None
+    """A JSON file for the results."""
+
+
+def main(args: Arguments) -> None:
+    if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
+        raise UserError("The peer is missing. Run: pip install llama-cpp-python gguf")
+    from peer_llama_cpp import LlamaCpp
+
+    llm, report = (
+        LLM(args.model, target="cpu", enable_prefix_caching=False),
+        Report(args.output, cpu_name()),
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        peer = LlamaCpp(Checkpoint(args.model), Path(scratch))
+        for name in args.cases:
+            seqs, length = CASES[name]
+            prompts, ours, theirs = random_prompts(seqs, length), [], []
+            is_prefill = name.startswith("prefill")
+            for _ in range(args.repeats):
+                timing = time_generation(llm, prompts, 1 if is_prefill else STEPS)
+                prefill_s, step_s = peer.seconds(prompts, 1 if is_prefill else STEPS)
+                ours.append(length / timing.first_token_s if is_prefill else seqs / timing.step_s)
+                theirs.append(length / prefill_s if is_prefill else seqs / step_s)
+            a, b = statistics.median(ours), statistics.median(theirs)
+            report.add(case=name, ours=a, llama_cpp=b, ratio=a / b)
+
+
+if __name__ == "__main__":
+    with cli.reporting():
+        main(cli.parse(Arguments))

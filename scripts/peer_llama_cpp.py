@@ -1,0 +1,89 @@
+"""llama.cpp as the CPU peer.
+
+Needs `pip install llama-cpp-python gguf`, which compiles for this CPU.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+
+from mlc_paged.compiler.checkpoint import Checkpoint
+from mlc_paged.compiler.model_config import read_config
+
+
+def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
+    """At f16, with no tokenizer."""
+    config = read_config(checkpoint)
+    writer = gguf.GGUFWriter(path, "llama")
+    settings = {
+        writer.add_vocab_size: config.vocab_size,
+        writer.add_embedding_length: config.hidden_size,
+        writer.add_feed_forward_length: config.intermediate_size,
+        writer.add_block_count: config.num_layers,
+        writer.add_head_count: config.num_heads,
+        writer.add_head_count_kv: config.num_kv_heads,
+        writer.add_context_length: config.max_seq_len,
+        writer.add_layer_norm_rms_eps: config.rms_norm_eps,
+        writer.add_rope_freq_base: config.rope_theta,
+        writer.add_tokenizer_model: "none",
+    }
+    for add, value in settings.items():
+        add(value)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_layers)
+    for name in checkpoint.tensors:
+        (tensor,) = checkpoint.read_rows(name, 2**40)
+        if "q_proj" in name or "k_proj" in name:  # its RoPE pairs neighbours, and ours the halves
+            halves = tensor.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+            tensor = halves.transpose(0, 2, 1, 3).reshape(tensor.shape)
+        dtype = np.float32 if tensor.ndim == 1 else np.float16
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.astype(dtype))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaCpp:
+    def __init__(self, checkpoint: Checkpoint, scratch: Path) -> None:
+        write_gguf(checkpoint, scratch / "f16.gguf")
+        llama_cpp._logger.set_verbose(False)
+        llama_cpp.llama_backend_init()
+        self.model = llama_cpp.llama_model_load_from_file(
+            bytes(scratch / "f16.gguf"), llama_cpp.llama_model_default_params()
+        )
+
+    def seconds(self, prompts: list[list[int]], steps: int) -> tuple[float, float]:
+        """The time of the prefill, and of each decode step after it. It samples nothing."""
+        length = len(prompts[0])
+        params = llama_cpp.llama_context_default_params()
+        params.n_seq_max, params.n_ctx, params.n_batch = (
+            len(prompts),
+            len(prompts) * (length + steps),
+            max(length, 512),
+        )
+        params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+        context = llama_cpp.llama_init_from_model(self.model, params)
+        batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
+
+        def timed(places: list[tuple[int, int]]) -> float:
+            batch.n_tokens = len(places)
+            for row, (seq, position) in enumerate(places):
+                batch.token[row], batch.pos[row] = prompts[seq][position % length], position
+                batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
+                batch.logits[row] = position >= length - 1
+            started = time.perf_counter()
+            if llama_cpp.llama_decode(context, batch):
+                raise RuntimeError("llama_decode failed")
+            llama_cpp.llama_synchronize(context)
+            return time.perf_counter() - started
+
+        seqs = range(len(prompts))
+        prefill = sum(timed([(seq, position) for position in range(length)]) for seq in seqs)
+        decode = sum(timed([(seq, length + step) for seq in seqs]) for step in range(steps))
+        llama_cpp.llama_batch_free(batch)
+        llama_cpp.llama_free(context)
+        return prefill, decode / steps

@@ -1,0 +1,182 @@
+"""The whole engine on a simulated device, whose slots hold the very prefix that was written."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from mlc_paged import SamplingParams
+from mlc_paged.engine.admission import Admission
+from mlc_paged.engine.blocks import BlockPool
+from mlc_paged.engine.engine import Engine
+from mlc_paged.engine.messages import Request
+from mlc_paged.engine.scheduler import Limits, Scheduler
+from mlc_paged.engine.speculation import ModelDrafter, NgramDrafter
+from mlc_paged.runtime.executor import DRAFT
+from mlc_paged.runtime.steps import Results
+
+BLOCK_SIZE, VOCABULARY, MAX_LENGTH, EXTRA_SAMPLES = 4, 5, 40, 6
+
+
+def next_token(prefix, is_draft=False):
+    mixed = hash(tuple(prefix)) >> 8
+    return (mixed + (is_draft and mixed % 3 == 0)) % VOCABULARY
+
+
+class SimulatedExecutor:
+    cheap_rows, draft_cost = 100, 0.01
+
+    def __init__(self, limits, overlap):
+        self.limits, self.device = limits, SimpleNamespace(on_gpu=overlap)
+        self.models = [None, SimpleNamespace(metadata={"max_seq_len": 30})]
+        self.caches, self.board = [{}, {}], []
+
+    def copy_blocks(self, pairs):
+        for cache in self.caches:
+            for source, destination in pairs:
+                cache |= {(destination, i): cache.get((source, i)) for i in range(BLOCK_SIZE)}
+
+    def launch(self, which, spans, samples):
+        assert len(spans) <= self.limits.max_seqs
+        assert len(samples) <= self.limits.max_samples
+        assert sum(len(span.tokens) for span in spans) <= self.limits.max_tokens
+        cache = self.caches[which]
+
+        def slot(span, position):
+            return span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+
+        for span in spans:
+            for position, token in enumerate(span.tokens, span.start):
+                before = cache[slot(span, position - 1)] if position else ()
+                cache[slot(span, position)] = (
+                    *before,
+                    token if token >= 0 else self.board[-1 - token],
+                )
+        for span in spans:
+            prefixes = [
+                cache[slot(span, position)] for position in range(span.start + len(span.tokens))
+            ]
+            assert all(prefix == prefixes[-1][: i + 1] for i, prefix in enumerate(prefixes))
+
+        first_cell, words, starts = len(self.board), [], [0]
+        for sample in samples:
+            span = spans[sample.span]
+            best = next_token(cache[slot(span, span.start + sample.offset)], which == DRAFT)
+            self.board.append(best if sample.given < 0 else sample.given)
+            for token in [self.board[-1], *range(max(sample.num_logprobs, 0))]:
+                words += [token, np.float32(-1 - (token - best) % VOCABULARY).view(np.int32)]
+            starts.append(len(words))
+        return Results(lambda: np.array(words, np.int32), starts, first_cell)
+
+
+class Blocks(RuleBasedStateMachine):
+    @initialize(
+        num_blocks=st.integers(3, 16),
+        max_seqs=st.integers(1, 6),
+        max_tokens=st.integers(1, 24),
+        caching=st.booleans(),
+        overlap=st.booleans(),
+        draft=st.sampled_from([None, "ngram", "model"]),
+    )
+    def start(self, num_blocks, max_seqs, max_tokens, caching, overlap, draft):
+        limits = Limits(max_seqs, max_tokens, max_seqs + EXTRA_SAMPLES)
+        self.pool, executor = BlockPool(num_blocks, BLOCK_SIZE), SimulatedExecutor(limits, overlap)
+        drafters = {
+            "ngram": NgramDrafter(4, 100, 0),
+            "model": ModelDrafter(4, executor, self.pool, max_tokens),
+        }
+        no_grammars = SimpleNamespace(start_of=lambda _: None)
+        admission = Admission(
+            VOCABULARY, VOCABULARY, MAX_LENGTH, num_blocks * BLOCK_SIZE, frozenset([0]), no_grammars
+        )
+        self.engine = Engine(
+            executor, Scheduler(self.pool, limits, caching), admission, drafters.get(draft)
+        )
+        self.requests, self.open = [], {}
+
+    @rule(
+        prompt=st.builds(
+            lambda n, tail: [1] * n + tail,
+            st.integers(0, 12),
+            st.lists(st.integers(1, 2), min_size=1, max_size=6),
+        ),
+        n=st.integers(1, 3),
+        max_tokens=st.integers(1, 20),
+        kind=st.sampled_from(["plain", "plain", "scored", "beams"]),
+    )
+    def admit(self, prompt, n, max_tokens, kind):
+        params = SamplingParams(
+            n=n,
+            temperature=0,
+            max_tokens=max_tokens,
+            ignore_eos=True,
+            prompt_logprobs=0 if kind == "scored" else None,
+        )
+        request = Request(len(self.requests), prompt, params, kind == "beams")
+        if len(prompt) + max_tokens - 1 <= self.pool.num_blocks * BLOCK_SIZE:
+            self.engine.add(self.engine.admission.prepare(request))
+            self.requests.append(request)
+            self.open |= {(request.id, index): list(prompt) for index in range(n)}
+
+    @precondition(lambda self: self.open)
+    @rule(data=st.data())
+    def cancel(self, data):
+        request_id, index = data.draw(st.sampled_from(sorted(self.open)))
+        has_started = len(self.open[request_id, index]) > len(self.requests[request_id].prompt)
+        self.engine.cancel(request_id, index if has_started else None)
+        self.open = {
+            key: v
+            for key, v in self.open.items()
+            if key[0] != request_id or (has_started and key[1] != index)
+        }
+
+    @rule(count=st.integers(1, 6))
+    def step(self, count):
+        for delta in (delta for _ in range(count) for delta in self.engine.step()):
+            request, tokens = (
+                self.requests[delta.request_id],
+                self.open[delta.request_id, delta.index],
+            )
+            logprob = 0
+            for token in delta.token_ids:
+                assert request.is_beam_search or token == next_token(tokens)
+                logprob -= 1 + (token - next_token(tokens)) % VOCABULARY
+                tokens.append(token)
+            assert delta.cumulative_logprob == (logprob if request.is_beam_search else None)
+            if delta.prompt_logprobs is not None:
+                assert [next(iter(entry)) for entry in delta.prompt_logprobs] == request.prompt[1:]
+            if delta.finish_reason:
+                assert (
+                    delta.finish_reason == "stop"
+                    or len(tokens) == len(request.prompt) + request.params.max_tokens
+                )
+                del self.open[delta.request_id, delta.index]
+
+    @invariant()
+    def blocks_are_conserved(self):
+        scheduler, pool = self.engine.scheduler, self.pool
+        held = Counter(
+            block for seq in [*scheduler.running, *scheduler.parked] for block in seq.blocks
+        )
+        assert [held[block] for block in range(pool.num_blocks)] == pool.users
+        assert sorted([*held, *pool._free, *pool._evictable]) == list(range(pool.num_blocks))
+        assert not any(seq.blocks for seq in scheduler.waiting)
+
+    def teardown(self):
+        if not hasattr(self, "engine"):
+            return
+        for _ in range(20_000):
+            if not self.engine.has_work:
+                break
+            self.step(1)
+        assert not self.open
+        assert self.pool.num_available == self.pool.num_blocks
+
+
+TestBlocks = Blocks.TestCase
+TestBlocks.settings = settings(
+    max_examples=400, stateful_step_count=30, derandomize=True, deadline=None
+)

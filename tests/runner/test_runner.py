@@ -1,0 +1,147 @@
+import json
+
+import numpy as np
+import pytest
+
+from mlc_paged import LLM, CompiledModel, SamplingParams
+from mlc_paged.runner import rows
+from mlc_paged.runner.command import main
+from mlc_paged.runner.replay import check_replay
+from tests.checkpoints import TINY, artifact_for, cut_down_smollm2
+from tests.commands import succeeds
+
+ROWS = [
+    {"prompt_token_ids": list(range(2, 250)), "id": "other keys are ignored"},
+    {"prompt": "caf\u00e9 \u2028 x"},
+    {"messages": [{"role": "user", "content": "hi"}]},
+]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def read_output(path):
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
+
+
+def test_rows_come_out_in_order_and_pass_the_check(machine, cache_type, tmp_path):
+    artifact = artifact_for(machine, TINY, cache_type)
+    (tmp_path / "in").write_text("\n".join(LINES))
+    flags = [
+        "--input",
+        tmp_path / "in",
+        "--output",
+        tmp_path / "out",
+        "--temperature=0",
+        "--max-tokens",
+        20,
+        "--ignore_eos",
+    ]
+    result = succeeds(
+        "scripts/run_llama_batched.py",
+        "--artifact",
+        artifact,
+        "--check",
+        "--num_blocks",
+        64,
+        *flags,
+    )
+    assert "Check passed" in result.stderr
+    assert "3 prompts" in result.stderr
+    want = LLM(artifact, num_blocks=64).generate(
+        ROWS, SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+    )
+    assert read_output(tmp_path / "out") == [
+        {"text": r.outputs[0].text, "token_ids": r.outputs[0].token_ids, "finish_reason": "length"}
+        for r in want
+    ]
+
+
+@pytest.mark.gpu
+def test_real_weights_pass_the_check_on_the_gpu(gpu, cache_type, capsys):
+    main(
+        [
+            "--artifact",
+            str(artifact_for(gpu, cut_down_smollm2(gpu.folder), cache_type, "q0bf16")),
+            "--check",
+            "--max_tokens",
+            "300",
+            "--num_blocks",
+            "99",
+        ]
+    )
+    out, err = capsys.readouterr()
+    assert out.count("->") == 3
+    print(err.splitlines()[-1])
+
+
+def test_the_check_catches_a_wrong_function(cpu, monkeypatch):
+    model = CompiledModel(artifact_for(cpu, TINY))
+    right = model.decode_multi_query
+    monkeypatch.setattr(
+        model,
+        "decode_multi_query",
+        lambda ids, positions, *rest: right(ids, np.add(positions, 1), *rest),
+    )
+    with pytest.raises(ValueError, match="decode_multi_query and decode differ"):
+        check_replay(model, [4, 5, 6], [7, 8, 9])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["\ufeff" + "\n".join(LINES), "\r\n".join(LINES) + "\r\n", "\n" + " \n\n".join(LINES) + "\n\n"],
+    ids=["bom", "crlf", "blanks"],
+)
+def test_files_are_read_as_people_save_them(tmp_path, text):
+    (tmp_path / "in").write_bytes(text.encode())
+    assert list(rows.read_rows(tmp_path / "in").values()) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"prompt": "a",}', "Not JSON"),
+        (b'"text"', "exactly one of"),
+        (b'{"prompt": "a", "messages": []}', "exactly one of"),
+        (b'{"prompt": "a", "prompt": "b"}', "same key twice"),
+        (b'{"prompt": "a", "max_tokens": 3}', "--max_tokens"),
+        (b'{"prompt": "caf\xe9"}', "UTF-8"),
+        (b"[" * 100_000, "nested"),
+        (b'{"prompt": 5}', "must be a string"),
+        (b'{"prompt_token_ids": [999]}', "outside the vocabulary"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_line_is_named_before_anything_starts(cpu, tmp_path, line, message):
+    (tmp_path / "in").write_bytes(b'{"prompt": "a"}\n\n' + line)
+    (tmp_path / "out").write_text("earlier work")
+    with pytest.raises(SystemExit, match=f"line 3: .*{message}"):
+        main(
+            [
+                "--artifact",
+                str(artifact_for(cpu, TINY)),
+                "--input",
+                str(tmp_path / "in"),
+                "--output",
+                str(tmp_path / "out"),
+            ]
+        )
+    assert (tmp_path / "out").read_text() == "earlier work"
+
+
+def test_the_input_is_never_overwritten(tmp_path):
+    (tmp_path / "in").write_text(LINES[0])
+    with pytest.raises(SystemExit, match="overwrite"):
+        main(["--input", str(tmp_path / "in"), "--output", f"{tmp_path}/./in"])
+
+
+def test_an_interrupted_job_keeps_every_finished_row(tmp_path):
+    def job():
+        with rows.ordered_writer(tmp_path / "out") as write:
+            for number in (1, 0, 3):
+                write(number, {"text": number})
+            assert len(read_output(tmp_path / "out")) == 2
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        job()
+    assert read_output(tmp_path / "out") == [{"text": 0}, {"text": 1}]
+    assert read_output(tmp_path / "out.unordered") == [{"index": 3, "text": 3}]
