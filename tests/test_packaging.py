@@ -8,7 +8,6 @@ from tests.commands import ROOT, succeeds
 
 GENERATE = """
 import json, sys
-sys.modules["torch"] = None
 from mlc_paged import LLM, SamplingParams, cli
 assert cli.__file__.startswith(sys.argv[2])
 params = SamplingParams(temperature=0, max_tokens=8)
@@ -24,8 +23,9 @@ def test_the_wheel_builds_elsewhere_and_runs_without_torch_or_the_compiler(tmp_p
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert "tir_kernels/cuda/cublas.cc" in wheel.namelist()
         wheel.extractall(site)
+    (site / "torch.py").write_text("raise ImportError")
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    command = "import sys; sys.modules['torch'] = None; from mlc_paged.cli import main; main()"
+    command = "from mlc_paged.cli import main; main()"
     folder = succeeds(
         "-c", command, "build", "--model", TINY.folder, "--target", "cpu", **outside
     ).stdout.splitlines()[-1]
