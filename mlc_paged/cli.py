@@ -5,13 +5,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import tyro
 
 from mlc_paged.errors import UserError
-from mlc_paged.options import DEFAULT_MODEL, BuildOptions
+from mlc_paged.options import DEFAULT_MODEL, BuildOptions, EngineOptions, ServerOptions
 
 Arguments = TypeVar("Arguments")
 
@@ -22,6 +22,17 @@ class BuildCommand(BuildOptions):
 
     model: str = DEFAULT_MODEL
     """A Hugging Face id or a checkpoint folder. Given an artifact, compiles its library again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeCommand:
+    """Serve a model through OpenAI's completions and chat completions API."""
+
+    model: tyro.conf.Positional[str]
+    """An artifact, or a checkpoint folder or Hugging Face id to build first."""
+    server: ServerOptions = field(default_factory=ServerOptions)
+    engine: EngineOptions = field(default_factory=EngineOptions)
+    build: BuildOptions = field(default_factory=BuildOptions)
 
 
 def parse(
@@ -67,7 +78,17 @@ def _build(argv: Sequence[str]) -> None:
     print(build(command.model, command))
 
 
-COMMANDS = {"build": _build}
+def _serve(argv: Sequence[str]) -> None:
+    command = parse(ServeCommand, argv, "mlc-paged serve")
+    from mlc_paged.resolve import resolve_models
+    from mlc_paged.server.daemon import listen, serve
+
+    with listen(command.server) as listener:  # a busy port shows before any slow step
+        artifact, engine = resolve_models(command.model, command.build, command.engine)
+        serve(listener, command.model, artifact, engine, command.server)
+
+
+COMMANDS = {"build": _build, "serve": _serve}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

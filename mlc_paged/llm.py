@@ -1,32 +1,31 @@
 """`LLM`: batched generation from Python."""
 
+import contextlib
 import dataclasses
+import gc
 import itertools
 import numbers
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from mlc_paged.artifact import Manifest, is_artifact
 from mlc_paged.engine.messages import Request
 from mlc_paged.engine.outputs import Collector, RequestOutput
 from mlc_paged.engine.params import MAX_LOGPROBS, SamplingParams
 from mlc_paged.engine.sequence import Sequence as EngineSequence
 from mlc_paged.engine.start import start_engine
-from mlc_paged.engine.text import Tokenizer
+from mlc_paged.engine.tokenizer import Tokenizer
 from mlc_paged.errors import UserError
 from mlc_paged.options import (
     DEFAULT_MODEL,
-    NGRAM,
     BuildOptions,
     EngineOptions,
     check_integer,
-    check_options_match,
 )
+from mlc_paged.resolve import resolve_models
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -40,35 +39,6 @@ class Job:
     prompt: str | None
 
 
-def find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path:
-    path = Path(model).expanduser()
-    if is_artifact(path):
-        check_options_match(path, Manifest.read(path).recipe, options)
-        return path
-    from mlc_paged.compiler.build import build
-
-    return build(os.fspath(model), options)
-
-
-def resolve_models(
-    model: str | os.PathLike[str], build: BuildOptions, engine: EngineOptions
-) -> tuple[Path, EngineOptions]:
-    """Builds what is not yet an artifact. Gives the model's, and options that name the draft's."""
-    if engine.load_format == "dummy" and not build.convert_weights_only:
-        build = dataclasses.replace(build, build_model_only=True)
-    artifact = find_or_build(model, build)
-    if engine.draft and engine.draft != NGRAM and not is_artifact(engine.draft):
-        recipe = Manifest.read(artifact).recipe
-        alike: dict[str, Any] = {
-            "target": recipe.device,
-            "paged_kv_cache_type": recipe.paged_kv_cache_type,
-            "max_seq_len": None,
-        }
-        draft = find_or_build(engine.draft, dataclasses.replace(build, **alike))
-        engine = dataclasses.replace(engine, draft=str(draft))
-    return artifact, engine
-
-
 def _split_options(options: dict[str, Any]) -> tuple[BuildOptions, EngineOptions]:
     build, engine = (
         {f.name: options.pop(f.name) for f in dataclasses.fields(kind) if f.name in options}
@@ -79,6 +49,18 @@ def _split_options(options: dict[str, Any]) -> tuple[BuildOptions, EngineOptions
             f"Unknown LLM option {next(iter(options))!r}. See the fields of mlc_paged.options."
         )
     return BuildOptions(**build), EngineOptions(**engine)
+
+
+@contextlib.contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """A full garbage collection walks every imported module, and would idle a GPU for 10 steps."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 class LLM:
@@ -153,14 +135,12 @@ class LLM:
         fields = prompt if isinstance(prompt, Mapping) else {}
         if (ids := fields.get("prompt_token_ids")) is not None:
             ids = ids.tolist() if hasattr(ids, "tolist") else ids
-            if not isinstance(ids, Sequence) or not all(
-                isinstance(t, numbers.Integral) and not isinstance(t, bool) for t in ids
-            ):
+            kinds = set(map(type, ids)) if isinstance(ids, Sequence) else {object}
+            if bool in kinds or not all(issubclass(kind, numbers.Integral) for kind in kinds):
                 raise UserError("prompt_token_ids must be a list of integers.")
             return None, list(map(int, ids))
         if fields.get("messages") is not None:
-            text = self._tokenizer.render_chat(fields["messages"])
-            return text, self._tokenizer.encode(text, add_special_tokens=False)
+            return self._tokenizer.encode_chat(fields["messages"])
         if isinstance(fields.get("prompt"), str):
             return fields["prompt"], self._tokenizer.encode(fields["prompt"])
         raise UserError('A prompt must be a string or {"prompt_token_ids": [...]}.')
@@ -176,7 +156,7 @@ class LLM:
             r.id: (number, Collector(self._tokenizer, r, jobs[number].prompt))
             for number, r in enumerate(requests)
         }
-        with self._lock:
+        with self._lock, _older_objects_frozen():
             try:
                 for job in jobs:
                     engine.add(job.seq)

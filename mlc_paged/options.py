@@ -132,3 +132,21 @@ class EngineOptions:
         check_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
         check_integer("num_speculative_tokens", self.num_speculative_tokens, 1, 15)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_least=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    """The address to listen on. Beyond loopback, set an API key."""
+    port: int = 8000
+    """0 picks a free one."""
+    api_key: str | None = None
+    """The bearer token that /v1 requires. By default from MLC_PAGED_API_KEY, or none."""
+    served_model_name: str | None = None
+    """The model's name in requests. By default as it is given here."""
+    max_queue_size: int = 2048
+    """How many choices may wait beyond those that run. Further requests get 429."""
+
+    def __post_init__(self) -> None:
+        check_integer("port", self.port, 0, 65535)
+        check_integer("max_queue_size", self.max_queue_size, 0)

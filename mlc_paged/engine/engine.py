@@ -113,6 +113,7 @@ class Engine:
             "num_running": len(scheduler.running) + len(scheduler.parked),
             "num_blocks": pool.num_blocks,
             "num_used_blocks": pool.num_blocks - pool.num_available,
+            "cache_usage": 1 - pool.num_available / pool.num_blocks,
             "num_steps": self._num_steps,
             "num_preemptions": scheduler.num_preemptions,
             "num_prompt_tokens": scheduler.num_prompt_tokens,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlc_paged.engine.params import SamplingParams
-from mlc_paged.engine.text import Tokenizer
+from mlc_paged.engine.tokenizer import Tokenizer
 from mlc_paged.errors import UserError
 from mlc_paged.runtime.checks import IntArray
 
@@ -46,23 +46,12 @@ class Grammar:
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, eos_token_ids: list[int]) -> None:
-        self._tokenizer, self._eos_token_ids = tokenizer, eos_token_ids
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._compile = functools.lru_cache(maxsize=64)(self._compile_uncached)
 
     def start_of(self, params: SamplingParams) -> Grammar | None:
-        if params.json_schema is None and params.regex is None:
-            return None
-        return self._compile(params.schema_text, params.regex)
-
-    @functools.cached_property
-    def _vocabulary(self) -> Any:
-        from llguidance import LLTokenizer
-
-        ends = [token for token in self._eos_token_ids if token < self._tokenizer.size]
-        return LLTokenizer(
-            self._tokenizer.backend.to_str(), n_vocab=self._tokenizer.size, eos_token=ends or None
-        )
+        return self._compile(params.schema_text, params.regex) if params.has_grammar else None
 
     def _compile_uncached(self, schema: str | None, regex: str | None) -> Grammar:
         from llguidance import LLMatcher
@@ -73,7 +62,7 @@ class GrammarCompiler:
                 source = LLMatcher.grammar_from_regex(regex or "")
             else:
                 source = LLMatcher.grammar_from_json_schema(schema, _JSON_DEFAULTS)
-            matcher = LLMatcher(self._vocabulary, source, log_level=0)
+            matcher = LLMatcher(self._tokenizer.byte_vocabulary, source, log_level=0)
         except ValueError as error:
             raise UserError(f"Cannot use this {name}: {error}") from None
         if matcher.is_error():

@@ -4,7 +4,8 @@ import logging
 from dataclasses import dataclass, field
 
 from mlc_paged.engine.messages import Delta, FinishReason, Logprobs, Request
-from mlc_paged.engine.text import TextStream, Tokenizer
+from mlc_paged.engine.text import TextStream
+from mlc_paged.engine.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +76,11 @@ class Collector:
         return output.finish_reason is not None and delta.finish_reason is None
 
     def _describe(self, logprobs: Logprobs) -> dict[int, Logprob]:
-        backend = self._tokenizer.backend if self._tokenizer.exists else None
-        return {
-            token: Logprob(
-                value, backend.decode([token], skip_special_tokens=False) if backend else None
+        def decode(token: int) -> str | None:
+            return (
+                self._tokenizer.piece(token).decode(errors="replace")
+                if self._tokenizer.exists
+                else None
             )
-            for token, value in logprobs.items()
-        }
+
+        return {token: Logprob(value, decode(token)) for token, value in logprobs.items()}

@@ -86,6 +86,10 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or [])
 
     @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
+    @property
     def schema_text(self) -> str | None:
         return (
             self.json_schema

@@ -9,7 +9,7 @@ from mlc_paged.engine.engine import Engine
 from mlc_paged.engine.grammar import GrammarCompiler
 from mlc_paged.engine.scheduler import Limits, Scheduler
 from mlc_paged.engine.speculation import Drafter, ModelDrafter, NgramDrafter
-from mlc_paged.engine.text import Tokenizer
+from mlc_paged.engine.tokenizer import Tokenizer
 from mlc_paged.errors import UserError
 from mlc_paged.options import NGRAM, EngineOptions
 from mlc_paged.runtime.executor import Executor
@@ -68,14 +68,13 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
         drafter = NgramDrafter(options.num_speculative_tokens, executor.cheap_rows, token_cost=0)
     elif options.draft:
         drafter = ModelDrafter(options.num_speculative_tokens, executor, pool, step_tokens)
-    eos = model.manifest.eos_token_ids
     admission = Admission(
         metadata["vocab_size"],
         num_allowed,
         metadata["max_seq_len"],
         num_blocks * model.block_size,
-        frozenset(eos),
-        GrammarCompiler(tokenizer, eos),
+        frozenset(model.manifest.eos_token_ids),
+        GrammarCompiler(tokenizer),
     )
     return Engine(
         executor, Scheduler(pool, limits, options.enable_prefix_caching), admission, drafter

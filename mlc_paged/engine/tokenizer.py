@@ -1,0 +1,175 @@
+"""Text and conversations into token ids."""
+
+import copy
+import functools
+import re
+import secrets
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from mlc_paged.artifact import Manifest
+from mlc_paged.errors import UserError
+
+
+class Tokenizer:
+    """An artifact's tokenizer. Without one, prompts must be ids and outputs have no text."""
+
+    def __init__(self, artifact: Path) -> None:
+        manifest = Manifest.read(artifact)
+        self.artifact, self.folder = artifact, manifest.tokenizer_folder(artifact)
+        self._eos_token_ids = manifest.eos_token_ids
+        self._pieces: dict[int, bytes] = {}
+        if manifest.tokenizer and (damaged := manifest.tokenizer.first_damaged_file(artifact)):
+            raise UserError(f"{damaged} is missing or damaged. Copy or build the artifact again.")
+
+    @property
+    def exists(self) -> bool:
+        return self.folder is not None
+
+    def require(self) -> Path:
+        if self.folder is None:
+            raise UserError(
+                f"{self.artifact} has no tokenizer. Give prompts as prompt_token_ids, with no "
+                "stop strings or grammar."
+            )
+        return self.folder
+
+    @functools.cached_property
+    def backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_file(str(self.require() / "tokenizer.json"))
+
+    @functools.cached_property
+    def size(self) -> int:
+        return max(self.backend.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def templates(self) -> Any:
+        """Takes seconds to import, and only chat needs it."""
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(self.require())
+
+    def encode(
+        self, text: str, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """A text that is sure to pass `limit` tokens is refused without the work."""
+        self._require_plausible(text, limit)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"The prompt has half of a surrogate pair at character {error.start}. Remove it."
+            ) from None
+        # Only the batch form lets other threads run meanwhile.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_chat(self, messages: Any, limit: int | None = None) -> tuple[str, list[int]]:
+        """The rendered conversation and its ids.
+
+        Only the template can write special tokens. The same characters in a message stay text, so
+        that a user cannot end their turn and speak as the system.
+        """
+        import jinja2
+
+        plain, marker = _plain_messages(messages), secrets.token_hex(16)
+        if not self.templates.chat_template:
+            raise UserError(
+                "This model has no chat template, so it takes prompts and not messages."
+            )
+
+        def fence(value: Any) -> Any:
+            return (
+                self._special.sub(rf"{marker}\g<0>{marker}", value)
+                if isinstance(value, str)
+                else value
+            )
+
+        fenced = [{key: fence(value) for key, value in message.items()} for message in plain]
+        try:
+            text = self.templates.apply_chat_template(
+                fenced, tokenize=False, add_generation_prompt=True
+            )
+        except jinja2.TemplateError as error:
+            raise UserError(f"The model's chat template refuses these messages: {error}") from None
+        parts, ids = text.split(marker), []
+        self._require_plausible("".join(parts), limit)
+        for number, part in enumerate(parts):
+            ids += self._spell(part) if number % 2 else self.encode(part, add_special_tokens=False)
+        return "".join(parts), ids
+
+    def warm_up(self) -> None:
+        """Loads now what the first requests would otherwise wait for."""
+        _ = self.templates, self._longest_token
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
+
+    def _require_plausible(self, text: str, limit: int | None) -> None:
+        if limit and len(text) > limit * self._longest_token:
+            raise UserError(
+                f"The prompt is far past the maximum context length of {limit} tokens. Shorten it."
+            )
+
+    @functools.cached_property
+    def _special(self) -> re.Pattern[str]:
+        tokens = [t.content for t in self.backend.get_added_tokens_decoder().values() if t.special]
+        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+
+    @functools.cached_property
+    def _spell(self) -> Callable[[str], list[int]]:
+        speller = copy.copy(self.backend)
+        speller.encode_special_tokens = True
+        return functools.cache(lambda text: speller.encode(text, add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def byte_vocabulary(self) -> Any:
+        """llguidance's view of the tokenizer, which knows each token's exact bytes."""
+        from llguidance import LLTokenizer
+
+        ends = [token for token in self._eos_token_ids if token < self.size]
+        return LLTokenizer(self.backend.to_str(), n_vocab=self.size, eos_token=ends or None)
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds to a text. It can be part of a character."""
+        if token not in self._pieces:
+            once, twice = (
+                self.backend.decode([token] * n, skip_special_tokens=False) for n in (1, 2)
+            )
+            is_partial = "\ufffd" in once
+            # Some decoders drop a text's leading space, so the second copy is the true one.
+            self._pieces[token] = (
+                self.byte_vocabulary.decode_bytes([token])
+                if is_partial
+                else twice[len(once) :].encode()
+            )
+        return self._pieces[token]
+
+
+def _plain_messages(messages: Any) -> list[dict[str, Any]]:
+    """Joins content that comes as a list of text parts, with newlines as vLLM does."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UserError("messages must be a list of at least one message.")
+    plain = []
+    for number, message in enumerate(messages):
+        content = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(content, list) and all(map(_is_text_part, content)):
+            content = "\n".join(part["text"] for part in content)
+        if not isinstance(content, str) or not isinstance(message.get("role"), str):
+            raise UserError(
+                f"messages[{number}] needs a role, and content that is a string or a list of "
+                "text parts."
+            )
+        plain.append({**message, "content": content})
+    return plain
+
+
+def _is_text_part(part: Any) -> bool:
+    return (
+        isinstance(part, Mapping)
+        and part.get("type") == "text"
+        and isinstance(part.get("text"), str)
+    )

@@ -1,0 +1,38 @@
+"""Turns what a user names as a model into an artifact, building it if need be."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from mlc_paged.artifact import Manifest, is_artifact
+from mlc_paged.options import NGRAM, BuildOptions, EngineOptions, check_options_match
+
+
+def _find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path:
+    path = Path(model).expanduser()
+    if is_artifact(path):
+        check_options_match(path, Manifest.read(path).recipe, options)
+        return path
+    from mlc_paged.compiler.build import build
+
+    return build(os.fspath(model), options)
+
+
+def resolve_models(
+    model: str | os.PathLike[str], build: BuildOptions, engine: EngineOptions
+) -> tuple[Path, EngineOptions]:
+    """Builds what is not yet an artifact. Gives the model's, and options that name the draft's."""
+    if engine.load_format == "dummy" and not build.convert_weights_only:
+        build = dataclasses.replace(build, build_model_only=True)
+    artifact = _find_or_build(model, build)
+    if engine.draft and engine.draft != NGRAM and not is_artifact(engine.draft):
+        recipe = Manifest.read(artifact).recipe
+        alike: dict[str, Any] = {
+            "target": recipe.device,
+            "paged_kv_cache_type": recipe.paged_kv_cache_type,
+            "max_seq_len": None,
+        }
+        draft = _find_or_build(engine.draft, dataclasses.replace(build, **alike))
+        engine = dataclasses.replace(engine, draft=str(draft))
+    return artifact, engine

@@ -1,0 +1,1 @@
+"""The serve daemon. HTTP and text run here, and the engine in a process of its own."""

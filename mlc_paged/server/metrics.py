@@ -1,0 +1,55 @@
+"""Prometheus metrics."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+PREFIX = "mlc_paged_"
+_SECONDS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+
+# The metric's name, its key in `Engine.stats`, and its help.
+_GAUGES = [
+    ("num_requests_waiting", "num_waiting", "Sequences in the queue."),
+    ("num_requests_running", "num_running", "Sequences that are admitted."),
+    ("kv_cache_blocks", "num_blocks", "Blocks in the cache."),
+    ("kv_cache_used_blocks", "num_used_blocks", "Blocks that sequences hold."),
+    ("kv_cache_usage_ratio", "cache_usage", "The share of blocks that sequences hold."),
+    ("draft_acceptance_ratio", "draft_acceptance_rate", "Accepted over drafted tokens so far."),
+]
+_COUNTERS = [
+    ("prompt_tokens", "num_prompt_tokens", "Tokens in admitted prompts."),
+    ("prefix_cache_hit_tokens", "num_cached_tokens", "Prompt tokens found in the prefix cache."),
+    ("generation_tokens", "num_generated_tokens", "Generated tokens."),
+    ("preemptions", "num_preemptions", "Times that a sequence lost its blocks."),
+    ("draft_tokens", "num_draft_tokens", "Drafted tokens."),
+    ("draft_accepted_tokens", "num_accepted_tokens", "Drafted tokens that were accepted."),
+    ("steps", "num_steps", "Steps of the target model."),
+]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.stats: dict[str, float] = {}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self.first_token = self._histogram(
+            "time_to_first_token", "From a request to a choice's first token."
+        )
+        self.between_tokens = self._histogram(
+            "time_between_tokens", "Between a choice's later deltas."
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        for name, key, description in _GAUGES:
+            yield GaugeMetricFamily(PREFIX + name, description, self.stats[key])
+        for name, key, description in _COUNTERS:
+            yield CounterMetricFamily(PREFIX + name, description, self.stats[key])
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def _histogram(self, name: str, description: str) -> Histogram:
+        return Histogram(
+            f"{PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=self._registry
+        )

@@ -1,0 +1,103 @@
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.checkpoints import TINY, artifact_for
+from tests.commands import ROOT
+
+MODEL = "tiny"
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    """A real `mlc-paged serve` on a free loopback port."""
+
+    def __init__(self, process, log):
+        self.process, self.log = process, log
+        wait_for(lambda: "Serving" in log.read_text() or process.poll() is not None)
+        found = re.search(r"Serving .* on (http://127.0.0.1:(\d+))", log.read_text())
+        assert found, log.read_text()
+        self.url, self.port = found[1], int(found[2])
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120
+        )
+
+    def fetch(self, path, body=None):
+        """The status, and the body as text."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(self.url + path, data, timeout=120) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def open_socket(self, body, receive_bytes=None):
+        """Sends a completion request, and leaves the reading to the caller."""
+        data, connection = json.dumps(body).encode(), socket.socket()
+        if receive_bytes:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
+        connection.connect(("127.0.0.1", self.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        return connection
+
+    def metrics(self):
+        lines = self.fetch("/metrics")[1].splitlines()
+        pairs = (
+            line.removeprefix("mlc_paged_").split() for line in lines if not line.startswith("#")
+        )
+        return {name: float(value) for name, value in pairs}
+
+    def wait_until_idle(self):
+        names = ("num_requests_running", "num_requests_waiting", "kv_cache_used_blocks")
+        wait_for(lambda: not any(map(self.metrics().get, names)))
+
+
+@contextlib.contextmanager
+def serving(artifact, *flags, env=None):
+    command = [sys.executable, "-m", "mlc_paged", "serve", artifact, "--port", 0, *flags]
+    with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
+        process = subprocess.Popen(
+            list(map(str, command)), cwd=ROOT, stdout=log, stderr=log, env=env
+        )
+        try:
+            yield Server(process, Path(log.name))
+            assert "Traceback" not in Path(log.name).read_text(), Path(log.name).read_text()
+        finally:
+            process.kill()
+            process.wait()
+
+
+@pytest.fixture(scope="module")
+def server(cpu):
+    flags = [
+        "--served-model-name",
+        MODEL,
+        "--num_blocks",
+        200,
+        "--max_num_batched_tokens",
+        32,
+        "--max_num_seqs",
+        8,
+    ]
+    with serving(artifact_for(cpu, TINY), *flags) as running:
+        yield running

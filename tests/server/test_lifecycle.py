@@ -1,0 +1,200 @@
+import json
+import os
+import random
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.checkpoints import TINY, artifact_for
+from tests.commands import run
+from tests.server.conftest import serving, wait_for
+
+ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
+
+
+def engine_process(server):
+    """The server's child with the most memory: the other only tracks resources."""
+    return max(
+        psutil.Process(server.process.pid).children(), key=lambda child: child.memory_info().rss
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "counter", ["prompt_tokens_total", "generation_tokens_total"], ids=["prefill", "decode"]
+)
+def test_hanging_up_frees_everything(server, counter, stream):
+    before, prompts = server.metrics()[counter], [[2 + i + 50 * stream] * 900 for i in range(40)]
+    work = (
+        {"prompt": prompts, "max_tokens": 1}
+        if "prompt" in counter
+        else ENDLESS | {"prompt": ["a"] * 12}
+    )
+    with server.open_socket(work | {"n": 3, "stream": stream}):
+        wait_for(lambda: server.metrics()[counter] > before)
+    server.wait_until_idle()
+    assert server.metrics()[counter] - before < 36_000 / 3  # each is 36,000 tokens of work
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_hanging_up_while_queued_never_starts_the_request(server, stream):
+    def num_sequences():
+        metrics = server.metrics()
+        return metrics["num_requests_running"] + metrics["num_requests_waiting"]
+
+    before = server.metrics()["prompt_tokens_total"]
+    with server.open_socket(ENDLESS | {"n": 100}):
+        wait_for(lambda: num_sequences() > 50)
+        with server.open_socket({"prompt": ["queued"] * 99, "n": 3, "stream": stream}):
+            wait_for(lambda: num_sequences() > 100)
+        wait_for(lambda: num_sequences() <= 100)
+    server.wait_until_idle()
+    assert server.metrics()["prompt_tokens_total"] - before == 1
+
+
+def test_a_client_that_stops_reading_is_cut_off(cpu):
+    with serving(artifact_for(cpu, TINY)) as server:
+        work = ENDLESS | {"prompt": ["a"] * 4, "n": 128, "stream": True}
+        with server.open_socket(work, receive_bytes=1024):
+            wait_for(lambda: server.metrics()["generation_tokens_total"])
+            server.wait_until_idle()
+            assert server.metrics()["generation_tokens_total"] < 512_000 / 2
+            assert server.fetch("/v1/completions", {"prompt": "a"})[0] == 200
+
+
+def test_the_key_and_the_bounded_queue(cpu):
+    environment = os.environ | {"MLC_PAGED_API_KEY": "sesame"}
+    with serving(
+        artifact_for(cpu, TINY), "--max_num_seqs", 1, "--max_queue_size", 40, env=environment
+    ) as server:
+        with pytest.raises(openai.AuthenticationError):
+            server.client.models.list()
+        assert server.fetch("/v1/completions", b"{")[0] == 401
+        assert server.fetch("/health")[0] == 200
+        create = server.client.with_options(api_key="sesame").completions.create
+        with (
+            create(
+                model="tiny",
+                prompt="a",
+                n=41,
+                max_tokens=1000,
+                stream=True,
+                extra_body={"ignore_eos": True},
+            ),
+            pytest.raises(openai.RateLimitError),
+        ):
+            create(model="tiny", prompt="a", n=30)
+        server.wait_until_idle()
+        assert len(create(model="tiny", prompt="a", n=30).choices) == 30
+
+
+def test_sigterm_drains_running_requests(machine):
+    with serving(artifact_for(machine, TINY), "--max_num_seqs", 2, "--num_blocks", 999) as server:
+        engine = engine_process(server)
+        stream = server.client.completions.create(
+            model="tiny",
+            prompt="a",
+            n=8,
+            max_tokens=1000,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        next(stream)
+        for process in (server.process, engine):  # as a signal to their group would
+            process.send_signal(signal.SIGTERM)
+        assert [chunk.choices[0].finish_reason for chunk in stream].count("length") == 8
+        assert server.process.wait(30) == 0
+        assert not engine.is_running()
+
+
+def test_an_engine_failure_ends_every_request_and_fails_health(cpu):
+    with (
+        serving(artifact_for(cpu, TINY), "--max_num_seqs", 1) as server,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        stream = server.client.completions.create(
+            model="tiny",
+            prompt="a",
+            n=99,
+            max_tokens=1000,
+            stream=True,
+            extra_body={"ignore_eos": True},
+        )
+        whole = pool.submit(server.fetch, "/v1/completions", ENDLESS)
+        wait_for(lambda: server.metrics()["num_requests_waiting"])
+        engine_process(server).kill()
+        with pytest.raises(openai.APIError, match="engine has failed"):
+            list(stream)
+        assert (
+            whole.result()[0]
+            == server.fetch("/health")[0]
+            == server.fetch("/v1/completions", ENDLESS)[0]
+            == 503
+        )
+
+
+def test_start_up_errors_are_one_message(cpu):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        result = run("-m", "mlc_paged", "serve", "/no/such/model", "--port", busy.getsockname()[1])
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: Cannot listen on 127.0.0.1")
+    result = run(
+        "-m", "mlc_paged", "serve", artifact_for(cpu, TINY), "--port", 0, "--num_blocks", 2**23
+    )
+    assert result.returncode == 1
+    assert result.stderr.startswith("error: num_blocks=8388608 would take")
+
+
+def test_a_soak_leaves_no_5xx_no_blocks_and_flat_memory(cpu):
+    """2,000 requests on a small pool: a fifth hang up midway, and a tenth are malformed."""
+
+    def send(number):
+        rng = random.Random(number)
+        prompt = [2] * rng.randrange(40) + [
+            rng.randrange(2, 258) for _ in range(rng.randrange(1, 60))
+        ]
+        body = {
+            "prompt": prompt,
+            "max_tokens": rng.randrange(1, 40),
+            "n": rng.choice([1, 1, 3]),
+            "stream": rng.random() < 0.5,
+        }
+        if number % 10 == 0:
+            return server.fetch(
+                "/v1/completions",
+                rng.choice([json.dumps(body)[:-9].encode(), body | {"prompt": [999]}]),
+            )[0]
+        if number % 10 < 3:
+            with server.open_socket(
+                body | {"max_tokens": 200, "ignore_eos": True, "stream": True}
+            ) as connection:
+                status = int(connection.recv(12)[9:])
+                connection.recv(4096)
+                return status
+        status, text = server.fetch(
+            "/v1/completions",
+            body | rng.choice([{}, {"logprobs": 2}, {"stop": "a"}, {"regex": "a+b"}]),
+        )
+        return 500 if '"error"' in text else status
+
+    def resident_bytes():
+        server.wait_until_idle()
+        parent = psutil.Process(server.process.pid)
+        return sum(process.memory_info().rss for process in [parent, *parent.children()])
+
+    with (
+        serving(artifact_for(cpu, TINY), "--num_blocks", 40, "--draft", "ngram") as server,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        statuses = list(pool.map(send, range(500)))
+        warm = resident_bytes()
+        statuses += pool.map(send, range(500, 2000))
+        assert statuses == [200 if number % 10 else 400 for number in range(2000)]
+        growth = resident_bytes() - warm
+        print(f"Memory grew by {growth / 1e6:.1f} MB")
+        assert growth < 10e6
+        assert server.metrics()["preemptions_total"] > 0
