@@ -85,7 +85,7 @@ class Recipe:
 class Manifest:
     model: str
     source_key: str  # a digest of where the checkpoint came from
-    config_key: str  # and of its config.json
+    config_key: str  # and of what `recipe` follows from
     recipe: Recipe
     eos_token_ids: list[int] = field(default_factory=list)
     library: Library | None = None

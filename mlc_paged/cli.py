@@ -1,8 +1,6 @@
 """The `mlc-paged` command, and what the scripts share with it."""
 
 import contextlib
-import logging
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +9,7 @@ from typing import Any, TypeVar
 import tyro
 
 from mlc_paged.errors import UserError
+from mlc_paged.logs import show_progress
 from mlc_paged.options import DEFAULT_MODEL, BuildOptions, EngineOptions, ServerOptions
 
 Arguments = TypeVar("Arguments")
@@ -56,12 +55,7 @@ def text_flag(metavar: str, convert: Callable[[str], Any]) -> Any:
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """Shows progress on stderr, and turns a user's error into one message and an exit status."""
-    os.environ.setdefault(
-        "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
-    )  # such as "PyTorch was not found"
-    log = logging.getLogger("mlc_paged")
-    log.handlers = [logging.StreamHandler()]
-    log.setLevel(logging.INFO)
+    show_progress()
     try:
         yield
     except (UserError, OSError) as error:

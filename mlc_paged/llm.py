@@ -19,6 +19,7 @@ from mlc_paged.engine.sequence import Sequence as EngineSequence
 from mlc_paged.engine.start import start_engine
 from mlc_paged.engine.tokenizer import Tokenizer
 from mlc_paged.errors import UserError
+from mlc_paged.logs import show_progress
 from mlc_paged.options import (
     DEFAULT_MODEL,
     BuildOptions,
@@ -70,9 +71,10 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        self._artifact, engine_options = resolve_models(model, *_split_options(options))
-        self._tokenizer = Tokenizer(self._artifact)
-        self._engine = start_engine(self._artifact, self._tokenizer, engine_options)
+        show_progress()
+        artifact, engine_options = resolve_models(model, *_split_options(options))
+        self._tokenizer = Tokenizer(artifact)
+        self._engine = start_engine(artifact, self._tokenizer, engine_options)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 

@@ -48,6 +48,8 @@ def check_choices(options: Any) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions:
+    revision: str | None = None
+    """A branch, tag or commit of a Hugging Face model. By default main."""
     paged_kv_cache_type: Literal["vllm", "flash-decoding"] | None = None
     """vllm (blocks of 16 tokens; the default) or flash-decoding (blocks of 256)."""
     use_vllm_attention: bool = False

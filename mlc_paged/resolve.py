@@ -31,6 +31,7 @@ def resolve_models(
         alike: dict[str, Any] = {
             "target": recipe.device,
             "paged_kv_cache_type": recipe.paged_kv_cache_type,
+            "revision": None,
             "max_seq_len": None,
         }
         draft = _find_or_build(engine.draft, dataclasses.replace(build, **alike))

@@ -29,10 +29,10 @@ def _add_write(ops: Ops) -> None:
         "write", [qkv, positions, frequencies, slots, cache, layer], pure=False
     ):
         writes = ops.plan_writes(positions, frequencies, slots)
-        ops.builder.emit_func_output(ops.rope_and_write(qkv, writes, cache, layer))
+        ops.builder.emit_func_output(ops.rope_and_write(qkv, None, writes, cache, layer))
 
 
-def _add_plan(ops: Ops, kind: str) -> AttentionPlan:
+def _add_plan(ops: Ops, kind: str, window: int | None) -> AttentionPlan:
     seqs, width, tokens, num_tasks, min_keys = sizes(
         "seqs", "width", "tokens", "num_tasks", "min_keys"
     )
@@ -43,9 +43,11 @@ def _add_plan(ops: Ops, kind: str) -> AttentionPlan:
         f"plan_{kind}", [seq_lens, tables, query_lens, tokens, num_tasks, min_keys], pure=False
     ):
         if kind == "prefill":
-            plan = ops.plan_prefill(seq_lens, tables, query_lens, tokens)
+            plan = ops.plan_prefill(seq_lens, tables, query_lens, tokens, window)
         else:
-            plan = ops.plan_decode(seq_lens, tables, 1 if kind == "decode" else tokens // seqs)
+            plan = ops.plan_decode(
+                seq_lens, tables, 1 if kind == "decode" else tokens // seqs, window
+            )
         ops.builder.emit_func_output(relax.Tuple([*plan.items, *plan.scratch]))
     return plan
 
@@ -72,9 +74,9 @@ def _add_attend(ops: Ops, kind: str, like: AttentionPlan) -> None:
         ops.builder.emit_func_output(ops.attend_into(q, plan, cache, layer, out))
 
 
-def attention_module(ops: Ops, kinds: tuple[str, ...] = KINDS) -> IRModule:
+def attention_module(ops: Ops, window: int | None = None) -> IRModule:
     _add_write(ops)
-    for kind in kinds:
-        _add_attend(ops, kind, _add_plan(ops, kind))
+    for kind in KINDS:
+        _add_attend(ops, kind, _add_plan(ops, kind, window))
     ops.add_copy_blocks(*sizes("layers"))
     return ops.builder.get()

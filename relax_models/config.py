@@ -1,10 +1,8 @@
-"""What a model's library depends on."""
+"""What a model's library depends on. Every supported family is one of these."""
 
-import math
 from dataclasses import dataclass, field
 
-import numpy as np
-from numpy.typing import NDArray
+from relax_models.rope import Rope
 
 
 @dataclass(frozen=True)
@@ -19,22 +17,20 @@ class LlamaConfig:
     max_seq_len: int
     rms_norm_eps: float
     tie_embeddings: bool
+    windows: list[int | None]  # for each layer, how many keys a query sees, its own included
     rope_theta: float
     rope_type: str = "default"
     rope_scaling: dict[str, float] = field(default_factory=dict)
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False  # an RMS norm of each query and key head, before RoPE
 
-    def rope_frequencies(self) -> NDArray[np.float32]:
-        """Radians per position of each pair of dimensions.
+    @property
+    def rope(self) -> Rope:
+        return Rope(self.head_dim, self.rope_theta, self.rope_type, self.rope_scaling)
 
-        In float32 step by step, as models are trained: at position 100,000 a last-place difference
-        in a frequency moves the angle by 0.01.
-        """
-        exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / np.float32(self.head_dim)
-        frequencies = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
-        if self.rope_type == "llama3":
-            scaling = self.rope_scaling
-            turns = scaling["original_max_position_embeddings"] / (2 * math.pi / frequencies)
-            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-            kept = np.clip((turns - low) / (high - low), 0, 1)
-            frequencies = (1 - kept) * frequencies / scaling["factor"] + kept * frequencies
-        return frequencies.astype(np.float32)
+    @property
+    def sliding_window(self) -> int | None:
+        """How far back any layer looks, if all of them slide."""
+        return None if None in self.windows else max(filter(None, self.windows))

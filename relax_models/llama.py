@@ -1,7 +1,7 @@
-"""Llama in Relax: one forward pass, exported as the library's four forward functions."""
+"""Llama and its relatives in Relax: one forward pass, exported as the forward functions."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -10,9 +10,11 @@ from tvm.relax import Expr, Var
 
 from relax_models.config import LlamaConfig
 from relax_models.engine_functions import ENGINE_METADATA, add_engine_functions
-from relax_models.ops import AttentionPlan, Ops, Size, make_ops, sizes, tensor
+from relax_models.ops import AttentionPlan, HeadNorms, Linear, Ops, Size, make_ops, sizes, tensor
 from relax_models.weights import WeightSpec
 from tir_kernels.layout import BLOCK_SIZES, MAX_DECODE_QUERIES
+
+Plans = dict[int | None, AttentionPlan]  # by window
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Inputs:
 class Llama:
     def __init__(self, config: LlamaConfig, weights: Sequence[WeightSpec], ops: Ops) -> None:
         self.config, self.weights, self.ops, self.builder = config, weights, ops, ops.builder
-        self.frequencies = relax.const(config.rope_frequencies())
+        self.frequencies = relax.const(config.rope.frequencies())
 
     def export(self, metadata_json: str) -> IRModule:
         self._add_packed_forward("prefill", "last")
@@ -48,12 +50,7 @@ class Llama:
         return self.builder.get()
 
     def _forward(
-        self,
-        token_ids: Expr,
-        inputs: Inputs,
-        plan: AttentionPlan,
-        weights: Var,
-        rows: Var | None = None,
+        self, token_ids: Expr, inputs: Inputs, plans: Plans, weights: Var, rows: Var | None = None
     ) -> Var:
         """Logits of every token, or of those in `rows`."""
         config, ops, cache, eps = self.config, self.ops, inputs.kv_cache, self.config.rms_norm_eps
@@ -62,21 +59,33 @@ class Llama:
         def weight(name: str) -> Var:
             return self.builder.emit(relax.TupleGetItem(weights, index_of[name]))
 
-        writes = ops.plan_writes(inputs.positions, self.frequencies, inputs.slot_mapping)
+        def linear(name: str) -> Linear:
+            return Linear(
+                weight(name), weight(f"{name}_bias") if f"{name}_bias" in index_of else None
+            )
+
+        writes = ops.plan_writes(
+            inputs.positions, self.frequencies, inputs.slot_mapping, config.rope.amplitude
+        )
         x = ops.embed(token_ids, weight("embedding"))  # [tokens, hidden]
-        for layer in range(config.num_layers):
+        for layer, window in enumerate(config.windows):
             name = f"layers.{layer}"
             normed = ops.rms_norm(x, weight(f"{name}.attention_norm"), eps)
-            qkv = ops.linear(normed, weight(f"{name}.qkv"), ops.spec.qkv_width)
-            q = ops.rope_and_write(qkv, writes, cache, layer)
-            ops.add_linear(x, ops.attention(q, plan, cache, layer), weight(f"{name}.out"))
+            qkv = ops.linear(normed, linear(f"{name}.qkv"), ops.spec.qkv_width)
+            head_norms = HeadNorms(weight(f"{name}.qk_norm"), eps) if config.qk_norm else None
+            q = ops.rope_and_write(qkv, head_norms, writes, cache, layer)
+            ops.add_linear(x, ops.attention(q, plans[window], cache, layer), linear(f"{name}.out"))
             normed = ops.rms_norm(x, weight(f"{name}.mlp_norm"), eps)
-            gated = ops.gated_linear(normed, weight(f"{name}.gate_up"), config.intermediate_size)
-            ops.add_linear(x, gated, weight(f"{name}.down"))
+            gated = ops.gated_linear(normed, linear(f"{name}.gate_up"), config.intermediate_size)
+            ops.add_linear(x, gated, linear(f"{name}.down"))
         if rows is not None:
             x = ops.gather_rows(x, rows)
-        head = weight("embedding" if config.tie_embeddings else "head")
+        head = linear("embedding" if config.tie_embeddings else "head")
         return ops.linear(ops.rms_norm(x, weight("norm"), eps), head, config.vocab_size, "float32")
+
+    def _plan(self, planner: Callable[..., AttentionPlan], inputs: Inputs, *queries: Size) -> Plans:
+        windows = dict.fromkeys(self.config.windows)
+        return {w: planner(inputs.seq_lens, inputs.block_tables, *queries, w) for w in windows}
 
     def _parameters(
         self, ids_shape: Sequence[Size], tokens: Size, seqs: Size
@@ -98,25 +107,27 @@ class Llama:
         query_lens, given = tensor("query_lens", [seqs]), tensor("logit_rows", sizes("rows"))
         extra = [query_lens, given] if wanted == "given" else [query_lens]
         with self.builder.function(name, [*inputs.as_list(), *extra, weights], pure=False):
-            plan = self.ops.plan_prefill(inputs.seq_lens, inputs.block_tables, query_lens, tokens)
-            rows = {"last": plan.last_rows, "all": None, "given": given}[wanted]
-            logits = self._forward(inputs.input_ids, inputs, plan, weights, rows)
+            plans = self._plan(self.ops.plan_prefill, inputs, query_lens, tokens)
+            rows = {"last": plans[self.config.windows[0]].last_rows, "all": None, "given": given}[
+                wanted
+            ]
+            logits = self._forward(inputs.input_ids, inputs, plans, weights, rows)
             self.builder.emit_func_output(logits)
 
     def _add_decode(self) -> None:
         (seqs,) = sizes("seqs")
         inputs, weights = self._parameters([seqs], seqs, seqs)
         with self.builder.function("decode", [*inputs.as_list(), weights], pure=False):
-            plan = self.ops.plan_decode(inputs.seq_lens, inputs.block_tables, 1)
-            self.builder.emit_func_output(self._forward(inputs.input_ids, inputs, plan, weights))
+            plans = self._plan(self.ops.plan_decode, inputs, 1)
+            self.builder.emit_func_output(self._forward(inputs.input_ids, inputs, plans, weights))
 
     def _add_decode_multi_query(self) -> None:
         seqs, queries = sizes("seqs", "queries")
         inputs, weights = self._parameters([seqs, queries], seqs * queries, seqs)
         with self.builder.function("decode_multi_query", [*inputs.as_list(), weights], pure=False):
-            plan = self.ops.plan_decode(inputs.seq_lens, inputs.block_tables, queries)
+            plans = self._plan(self.ops.plan_decode, inputs, queries)
             token_ids = self.builder.emit(relax.op.reshape(inputs.input_ids, [seqs * queries]))
-            logits = self._forward(token_ids, inputs, plan, weights)
+            logits = self._forward(token_ids, inputs, plans, weights)
             self.builder.emit_func_output(
                 relax.op.reshape(logits, [seqs, queries, self.config.vocab_size])
             )
@@ -136,6 +147,7 @@ def llama_module(
     metadata = {
         **asdict(config),
         "device": "cuda" if ops.on_gpu else "cpu",
+        "sliding_window": config.sliding_window,
         "arch": arch,
         "dtype": dtype,
         "kv_cache_dtype": dtype,

@@ -19,6 +19,7 @@ from tir_kernels.cpu import cache_write as cpu_write
 from tir_kernels.cpu.linear import Epilogue, linear
 from tir_kernels.cuda import cache_write as cuda_write
 from tir_kernels.cuda import decode_attention, prefill_attention
+from tir_kernels.cuda.bias import put_bias
 from tir_kernels.cuda.tiles import WARP_ROWS
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec, CacheLayout
 from tir_kernels.tuning import CpuTuning, CudaTuning, Tile, cpu_tuning, cuda_tuning
@@ -43,6 +44,18 @@ def _static_shape(x: Expr) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
+class Linear:
+    weight: Expr
+    bias: Expr | None = None
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    weights: Expr  # of the queries, and then of the keys
+    eps: float
+
+
+@dataclass(frozen=True)
 class Writes:
     """What the cache write of every layer in a step shares."""
 
@@ -52,8 +65,9 @@ class Writes:
 
 @dataclass(frozen=True)
 class AttentionPlan:
-    """What the attention of every layer in a step shares."""
+    """What the attention of a step's layers with the same window shares."""
 
+    spec: AttentionSpec
     block_tables: Expr
     items: tuple[Var, ...]  # the decode list, and the prefill list where queries can be many
     last_rows: Var
@@ -82,8 +96,12 @@ class Ops(ABC):
         return self.builder.emit(relax.op.builtin.alloc_tensor(relax.ShapeExpr(shape), dtype, 0))
 
     def run(self, kernel: Expr, *args: Any) -> Var:
-        """Kernels write into their last arguments. Gives the very last."""
-        values = [tirx.const(arg, "int64") if isinstance(arg, int) else arg for arg in args]
+        """Kernels write into their last arguments. Gives the very last. None is left out."""
+        values = [
+            tirx.const(arg, "int64") if isinstance(arg, int) else arg
+            for arg in args
+            if arg is not None
+        ]
         types = [relax.TupleType([])] if isinstance(kernel, relax.ExternFunc) else None
         self.builder.emit(relax.Call(kernel, values, ty_args=types))
         return args[-1]
@@ -129,9 +147,11 @@ class Ops(ABC):
         kernel = self.kernel(simple.rms_norm, width, eps, dtype, self.on_gpu)
         return self.run(kernel, x, weight, self.new([rows_of(x), width], dtype))
 
-    def plan_writes(self, positions: Expr, frequencies: Expr, slot_mapping: Expr) -> Writes:
+    def plan_writes(
+        self, positions: Expr, frequencies: Expr, slot_mapping: Expr, amplitude: float = 1.0
+    ) -> Writes:
         tokens, layout = rows_of(positions), self.spec.layout
-        rotate = self.kernel(simple.rotations, layout.head_dim, self.on_gpu)
+        rotate = self.kernel(simple.rotations, layout.head_dim, amplitude, self.on_gpu)
         locate = self.kernel(simple.locate_slots, layout.block_size, self.on_gpu)
         return Writes(
             self.run(
@@ -140,24 +160,36 @@ class Ops(ABC):
             self.run(locate, slot_mapping, self.new([tokens, 3], "int32")),
         )
 
-    def rope_and_write(self, qkv: Expr, writes: Writes, cache: Expr, layer: Size) -> Var:
+    def rope_and_write(
+        self, qkv: Expr, norms: HeadNorms | None, writes: Writes, cache: Expr, layer: Size
+    ) -> Var:
         """Writes the keys and values in place, and gives the queries."""
-        kernel = self.kernel((cuda_write if self.on_gpu else cpu_write).rope_and_write, self.spec)
-        q = self.new(
-            [rows_of(qkv), self.spec.num_heads * self.spec.head_dim], self.activation_dtype
+        spec, factory = self.spec, (cuda_write if self.on_gpu else cpu_write).rope_and_write
+        kernel = self.kernel(factory, spec, norms and norms.eps)
+        q = self.new([rows_of(qkv), spec.num_heads * spec.head_dim], self.activation_dtype)
+        return self.run(
+            kernel, qkv, norms and norms.weights, writes.rotations, writes.places, cache, layer, q
         )
-        return self.run(kernel, qkv, writes.rotations, writes.places, cache, layer, q)
 
-    def plan_decode(self, seq_lens: Expr, block_tables: Expr, num_queries: Size) -> AttentionPlan:
+    def plan_decode(
+        self, seq_lens: Expr, block_tables: Expr, num_queries: Size, window: int | None
+    ) -> AttentionPlan:
         """Every sequence has `num_queries` new tokens: 1, or a run-time value of at most 16."""
         query_lens = self.fill(rows_of(seq_lens), num_queries)
-        step = self._plan(seq_lens, block_tables, query_lens, 0, num_queries)
+        step = self._plan(seq_lens, block_tables, query_lens, 0, num_queries, window)
         return replace(step, items=step.items[:1])
 
     def plan_prefill(
-        self, seq_lens: Expr, block_tables: Expr, query_lens: Expr, num_tokens: Size
+        self,
+        seq_lens: Expr,
+        block_tables: Expr,
+        query_lens: Expr,
+        num_tokens: Size,
+        window: int | None,
     ) -> AttentionPlan:
-        return self._plan(seq_lens, block_tables, query_lens, num_tokens, MAX_DECODE_QUERIES)
+        return self._plan(
+            seq_lens, block_tables, query_lens, num_tokens, MAX_DECODE_QUERIES, window
+        )
 
     def _plan(
         self,
@@ -166,6 +198,7 @@ class Ops(ABC):
         query_lens: Expr,
         prefill_tokens: Size,
         num_queries: Size,
+        window: int | None,
     ) -> AttentionPlan:
         seqs, kv_heads, splitting = rows_of(seq_lens), self.spec.num_kv_heads, self.tuning.splitting
         lengths = (
@@ -174,7 +207,7 @@ class Ops(ABC):
         )
         decode, prefill = (self.new([length, plan.ITEM_FIELDS], "int32") for length in lengths)
         last_rows = self.run(
-            self.kernel(plan.plan_attention, kv_heads, self.tile_queries, self.on_gpu),
+            self.kernel(plan.plan_attention, kv_heads, self.tile_queries, window, self.on_gpu),
             *(seq_lens, query_lens, splitting.num_tasks, splitting.min_keys),
             *(decode, prefill, self.new([seqs], "int32")),
         )
@@ -182,7 +215,8 @@ class Ops(ABC):
         scratch = self._split_scratch(
             plan.max_split_items(splitting.num_tasks, kv_heads), num_queries
         )
-        return AttentionPlan(block_tables, (decode, prefill), last_rows, max_queries, scratch)
+        spec = replace(self.spec, window=window)
+        return AttentionPlan(spec, block_tables, (decode, prefill), last_rows, max_queries, scratch)
 
     def _new_partials(self, num_items: Size, num_queries: Size, width: int) -> Var:
         return self.new(
@@ -194,19 +228,17 @@ class Ops(ABC):
             q, step, cache, layer, self.new(q.ty.shape.values, self.activation_dtype)
         )
 
-    def linear(self, x: Expr, weight: Expr, width: int, dtype: str | None = None) -> Var:
-        return self._product(
-            x, weight, "store", self.new([rows_of(x), width], dtype or self.activation_dtype)
-        )
+    def linear(self, x: Expr, layer: Linear, width: int, dtype: str | None = None) -> Var:
+        out = self.new([rows_of(x), width], dtype or self.activation_dtype)
+        return self._product(x, layer, "store", out)
 
-    def add_linear(self, residual: Var, x: Expr, weight: Expr) -> None:
-        self._product(x, weight, "add", residual)
+    def add_linear(self, residual: Var, x: Expr, layer: Linear) -> None:
+        self._product(x, layer, "add", residual)
 
-    def gated_linear(self, x: Expr, weight: Expr, width: int) -> Var:
+    def gated_linear(self, x: Expr, layer: Linear, width: int) -> Var:
         """silu(x · gateᵀ) * (x · upᵀ)"""
-        return self._product(
-            x, weight, "silu_gate", self.new([rows_of(x), width], self.activation_dtype)
-        )
+        out = self.new([rows_of(x), width], self.activation_dtype)
+        return self._product(x, layer, "silu_gate", out)
 
     @property
     @abstractmethod
@@ -222,7 +254,7 @@ class Ops(ABC):
     def _split_scratch(self, num_items: Size, num_queries: Size) -> tuple[Var, ...]: ...
 
     @abstractmethod
-    def _product(self, x: Expr, weight: Expr, epilogue: Epilogue, out: Var) -> Var: ...
+    def _product(self, x: Expr, layer: Linear, epilogue: Epilogue, out: Var) -> Var: ...
 
 
 class CpuOps(Ops):
@@ -234,7 +266,7 @@ class CpuOps(Ops):
         return cpu_attention.TILE_QUERIES
 
     def attend_into(self, q: Expr, step: AttentionPlan, cache: Expr, layer: Size, out: Var) -> Var:
-        kernel = self.kernel(cpu_attention.attention, self.spec, self.tuning)
+        kernel = self.kernel(cpu_attention.attention, step.spec, self.tuning)
         for items in step.items:
             self.run(kernel, q, cache, layer, step.block_tables, items, *step.scratch, out)
         return out
@@ -246,11 +278,12 @@ class CpuOps(Ops):
             ),
         )
 
-    def _product(self, x: Expr, weight: Expr, epilogue: Epilogue, out: Var) -> Var:
-        shape, width = _static_shape(weight), int(out.ty.shape[1])
-        return self.run(
-            self.kernel(linear, shape, self.dtype, width, epilogue, self.tuning), x, weight, out
+    def _product(self, x: Expr, layer: Linear, epilogue: Epilogue, out: Var) -> Var:
+        shape, width = _static_shape(layer.weight), int(out.ty.shape[1])
+        kernel = self.kernel(
+            linear, shape, self.dtype, width, epilogue, layer.bias is not None, self.tuning
         )
+        return self.run(kernel, x, layer.weight, layer.bias, out)
 
 
 class CudaOps(Ops):
@@ -270,12 +303,12 @@ class CudaOps(Ops):
     def attend_into(self, q: Expr, step: AttentionPlan, cache: Expr, layer: Size, out: Var) -> Var:
         inputs = (q, cache, layer, step.block_tables)
         decode = self.kernel(
-            decode_attention.decode_attention, self.spec, self._decode_tile(step.max_queries)
+            decode_attention.decode_attention, step.spec, self._decode_tile(step.max_queries)
         )
         self.run(decode, *inputs, step.items[0], *step.scratch, out)
         for items in step.items[1:]:
             prefill = self.kernel(
-                prefill_attention.prefill_attention, self.spec, self.tuning.prefill
+                prefill_attention.prefill_attention, step.spec, self.tuning.prefill
             )
             self.run(prefill, *inputs, items, out)
         return out
@@ -292,15 +325,15 @@ class CudaOps(Ops):
         )
         return partials, self.fill(counters, 0)
 
-    def _product(self, x: Expr, weight: Expr, epilogue: Epilogue, out: Var) -> Var:
+    def _product(self, x: Expr, layer: Linear, epilogue: Epilogue, out: Var) -> Var:
+        width, add = int(out.ty.shape[1]), epilogue == "add"
         if epilogue == "silu_gate":
-            width = int(out.ty.shape[1])
-            return self.run(
-                self.kernel(simple.silu_gate, width, self.dtype),
-                self.linear(x, weight, 2 * width),
-                out,
-            )
-        return self.run(relax.ExternFunc("cublas_linear"), x, weight, int(epilogue == "add"), out)
+            both = self.linear(x, layer, 2 * width)
+            return self.run(self.kernel(simple.silu_gate, width, self.dtype), both, out)
+        if layer.bias is not None:
+            self.run(self.kernel(put_bias, width, str(out.ty.dtype), add), layer.bias, out)
+            add = True
+        return self.run(relax.ExternFunc("cublas_linear"), x, layer.weight, int(add), out)
 
 
 def make_ops(

@@ -31,8 +31,9 @@ def plan_weights(config: LlamaConfig, dtype: str, on_gpu: bool) -> list[WeightSp
     hidden, mlp = config.hidden_size, config.intermediate_size
     q_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
-    def norm(name: str, source: str) -> WeightSpec:
-        return WeightSpec(name, (hidden,), "float32", {f"{source}.weight": (hidden,)})
+    def vector(name: str, lengths: dict[str, int], suffix: str = "weight") -> WeightSpec:
+        sources: Sources = {f"{source}.{suffix}": (count,) for source, count in lengths.items()}
+        return WeightSpec(name, (sum(lengths.values()),), "float32", sources)
 
     def matrix(name: str, depth: int, rows: dict[str, int], interleave: bool = False) -> WeightSpec:
         sources: Sources = {f"{source}.weight": (count, depth) for source, count in rows.items()}
@@ -48,15 +49,32 @@ def plan_weights(config: LlamaConfig, dtype: str, on_gpu: bool) -> list[WeightSp
         widths = {"q": q_width, "k": kv_width, "v": kv_width}
         qkv = {f"{source}.self_attn.{part}_proj": width for part, width in widths.items()}
         gate_up = {f"{source}.mlp.{part}_proj": mlp for part in ("gate", "up")}
+        out, down = {f"{source}.self_attn.o_proj": hidden}, {f"{source}.mlp.down_proj": hidden}
         plan += [
-            norm(f"{name}.attention_norm", f"{source}.input_layernorm"),
+            vector(f"{name}.attention_norm", {f"{source}.input_layernorm": hidden}),
             matrix(f"{name}.qkv", hidden, qkv),
-            matrix(f"{name}.out", q_width, {f"{source}.self_attn.o_proj": hidden}),
-            norm(f"{name}.mlp_norm", f"{source}.post_attention_layernorm"),
+            matrix(f"{name}.out", q_width, out),
+            vector(f"{name}.mlp_norm", {f"{source}.post_attention_layernorm": hidden}),
             matrix(f"{name}.gate_up", hidden, gate_up, interleave=True),
-            matrix(f"{name}.down", mlp, {f"{source}.mlp.down_proj": hidden}),
+            matrix(f"{name}.down", mlp, down),
         ]
-    plan.append(norm("norm", "model.norm"))
+        biases = {
+            "qkv": config.qkv_bias and qkv,
+            "out": config.out_bias and out,
+            "gate_up": config.mlp_bias and gate_up,
+            "down": config.mlp_bias and down,
+        }
+        plan += [
+            vector(f"{name}.{part}_bias", rows, "bias") for part, rows in biases.items() if rows
+        ]
+        if config.qk_norm:
+            plan.append(
+                vector(
+                    f"{name}.qk_norm",
+                    {f"{source}.self_attn.{part}_norm": config.head_dim for part in "qk"},
+                )
+            )
+    plan.append(vector("norm", {"model.norm": hidden}))
     if not config.tie_embeddings:
         plan.append(matrix("head", hidden, {"lm_head": config.vocab_size}))
     return plan

@@ -17,7 +17,7 @@ from mlc_paged.compiler.model_config import read_config
 
 def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     """At f16, with no tokenizer."""
-    config = read_config(checkpoint)
+    config = read_config(checkpoint.raw_config)
     writer = gguf.GGUFWriter(path, "llama")
     settings = {
         writer.add_vocab_size: config.vocab_size,

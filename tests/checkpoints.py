@@ -1,5 +1,6 @@
 """Checkpoints to test with, and their artifacts."""
 
+import copy
 import functools
 import json
 import shutil
@@ -60,7 +61,7 @@ class RandomModel:
             "bos_token_id": 0,
             "eos_token_id": 1,
         }
-        return transformers.AutoConfig.for_model(**defaults | self.settings)
+        return transformers.AutoConfig.for_model(**copy.deepcopy(defaults | self.settings))
 
     def save_config(self, folder):
         self.config.save_pretrained(folder)
@@ -108,6 +109,7 @@ ODD = RandomModel(
         | {"rope_theta": 1e4, "original_max_position_embeddings": 128},
     },
 )
+MISTRAL = RandomModel("mistral", {"model_type": "mistral", "sliding_window": 20})
 LLAMA_8B_LAYERS = RandomModel(
     "llama-8b-layers",
     {

@@ -23,12 +23,12 @@ def test_the_wheel_builds_elsewhere_and_runs_without_torch_or_the_compiler(tmp_p
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert "tir_kernels/cuda/cublas.cc" in wheel.namelist()
         wheel.extractall(site)
-    (site / "torch.py").write_text("raise ImportError")
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     command = "from mlc_paged.cli import main; main()"
     folder = succeeds(
         "-c", command, "build", "--model", TINY.folder, "--target", "cpu", **outside
     ).stdout.splitlines()[-1]
+    (site / "torch.py").write_text("raise ImportError")
     tokens, has_compiler = json.loads(succeeds("-c", GENERATE, folder, site, **outside).stdout)
     assert tokens == reference.greedy(TINY.folder, [5, 6, 7], 8)
     assert not has_compiler

@@ -51,6 +51,7 @@ class AttentionSpec:
 
     num_heads: int
     layout: CacheLayout
+    window: int | None = None  # a query sees this many keys, its own included
 
     @property
     def num_kv_heads(self) -> int:

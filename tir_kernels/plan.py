@@ -8,6 +8,8 @@ The plan is two lists of work items, and attention runs one task per item and KV
   are the longest, and an item's index is then also its place in the scratch for partial results.
 - The prefill list serves the others. An item holds a tile of queries and every key that they see.
 
+Under a sliding window, items start at the first run that a query can see.
+
 The lists' lengths depend on shapes alone, so a CUDA graph stays valid as sequences grow. Spare
 items have no queries.
 """
@@ -15,7 +17,7 @@ items have no queries.
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.layout import MAX_DECODE_QUERIES, AttentionSpec
+from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 
 ITEM_FIELDS = 8
 SPLIT_ALIGNMENT = 64  # keys; a multiple of every kernel's tile
@@ -55,16 +57,26 @@ class Item:
         """The item's query number `query` sees its keys before this one."""
         return T.min(self.first_position + query + 1, self.key_end)
 
+    def visible_start(self, window: int, query: Expr) -> Expr:
+        """And under a sliding window, none before this one."""
+        return self.first_position + query + 1 - window
+
 
 def _write_item(items: Buffer, index: Expr, *fields: Expr) -> None:
     for field, value in enumerate(fields):
         T.buffer_store(items, value, [index, field])
 
 
-def plan_attention(num_kv_heads: int, tile_queries: int, on_gpu: bool) -> PrimFunc:
+def plan_attention(
+    num_kv_heads: int, tile_queries: int, window: int | None, on_gpu: bool
+) -> PrimFunc:
     """Also finds the row of each sequence's last token."""
     threads = 64 if on_gpu else 1
     tokens, split, whole, tiles = range(4)  # what is counted, and then summed over threads
+
+    def first_key(position: Expr) -> Expr:
+        """The start of the run that holds the first key seen from `position`."""
+        return T.max(position + 1 - window, 0) // RUN * RUN if window else T.int32(0)
 
     @T.prim_func
     def plan(
@@ -99,7 +111,7 @@ def plan_attention(num_kv_heads: int, tile_queries: int, on_gpu: bool) -> PrimFu
         keys[thread] = T.int64(0)
         for seq in range(first, last):
             if query_lens[seq] <= MAX_DECODE_QUERIES:
-                keys[thread] += T.int64(seq_lens[seq])
+                keys[thread] += T.int64(seq_lens[seq] - first_key(seq_lens[seq] - query_lens[seq]))
         if on_gpu:
             T.cuda.cta_sync()
         all_keys: T.int64 = T.int64(0)
@@ -125,11 +137,13 @@ def plan_attention(num_kv_heads: int, tile_queries: int, on_gpu: bool) -> PrimFu
                             position: T.let = length - queries + start
                             _write_item(
                                 prefill, cursor[tiles] + tile, seq, cursor[tokens] + start,
-                                count, position, 0, T.max(position + count, 0), 0, 1,
+                                count, position, first_key(position),
+                                T.max(position + count, 0), 0, 1,
                             )  # fmt: skip
                     cursor[tiles] += num_tiles
                 elif queries > 0:
-                    pieces: T.let = T.max(T.ceildiv(length, span), 1)
+                    oldest: T.let = first_key(length - queries)
+                    pieces: T.let = T.max(T.ceildiv(length - oldest, span), 1)
                     if write:
                         index: T.let = T.Select(
                             pieces > 1, cursor[split], total[split] + cursor[whole]
@@ -137,8 +151,8 @@ def plan_attention(num_kv_heads: int, tile_queries: int, on_gpu: bool) -> PrimFu
                         for piece in range(pieces):
                             _write_item(
                                 decode, index + piece, seq, cursor[tokens], queries,
-                                length - queries, piece * span, T.min((piece + 1) * span, length),
-                                piece, pieces,
+                                length - queries, oldest + piece * span,
+                                T.min(oldest + (piece + 1) * span, length), piece, pieces,
                             )  # fmt: skip
                     cursor[split] += T.Select(pieces > 1, pieces, 0)
                     cursor[whole] += T.Select(pieces > 1, 0, 1)

@@ -94,7 +94,7 @@ def gather_rows(width: int, on_gpu: bool) -> PrimFunc:
     return _elementwise([x, rows, out], on_gpu, width=math.gcd(width, 4))
 
 
-def rotations(head_dim: int, on_gpu: bool) -> PrimFunc:
+def rotations(head_dim: int, amplitude: float, on_gpu: bool) -> PrimFunc:
     """Each token's RoPE cosines and then its sines: `[tokens, head_dim]`."""
     half = head_dim // 2
     positions = te.placeholder((_size("tokens"),), "int32", name="positions")
@@ -102,7 +102,7 @@ def rotations(head_dim: int, on_gpu: bool) -> PrimFunc:
 
     def element(token: Expr, i: Expr) -> Expr:
         angle = positions[token].astype("float32") * frequencies[i % half]
-        return tirx.if_then_else(i < half, tirx.cos(angle), tirx.sin(angle))
+        return amplitude * tirx.if_then_else(i < half, tirx.cos(angle), tirx.sin(angle))
 
     out = te.compute((positions.shape[0], head_dim), element, name="rotations")
     return _elementwise([positions, frequencies, out], on_gpu)

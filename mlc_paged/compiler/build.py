@@ -3,17 +3,19 @@
 TVM and transformers take seconds to import, so they are imported only where work is due.
 """
 
+import contextlib
 import importlib.metadata
 import json
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
 from mlc_paged.artifact import Library, Manifest, Part, Recipe, digest, is_artifact
-from mlc_paged.compiler import convert, model_config
+from mlc_paged.compiler import convert, model_config, tensor_checks
 from mlc_paged.compiler.checkpoint import TOKENIZER_EXTRAS, TOKENIZER_FILES, Checkpoint
 from mlc_paged.compiler.folder import Update, choose_folder, manifest_in, updating
 from mlc_paged.errors import UserError
@@ -36,11 +38,19 @@ def build(model: str, options: BuildOptions) -> Path:
         if is_artifact(model):
             return _recompile(Path(model), options)
         target = Target.parse(options.target)
-        return _build_checkpoint(Checkpoint(model), target, options)
+        return _build_checkpoint(Checkpoint(model, options.revision), target, options)
     except OSError as error:
         raise UserError(
             f"The build failed: {error}. Check the paths, permissions and free space."
         ) from None
+
+
+@contextlib.contextmanager
+def _about(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"Cannot build {checkpoint.model}: {error}") from None
 
 
 def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildOptions) -> str:
@@ -66,14 +76,19 @@ def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildO
 def _read_recipe(
     checkpoint: Checkpoint, target: Target, quantization: str, options: BuildOptions
 ) -> Recipe:
-    config = model_config.read_config(checkpoint)
-    model_config.check_kernels_fit(checkpoint, config, target.on_gpu)
+    with _about(checkpoint):
+        config = model_config.read_config(checkpoint.raw_config)
+        model_config.check_kernels_fit(config, target.on_gpu)
     if options.max_seq_len and options.max_seq_len > config.max_seq_len:
         raise UserError(
             f"--max_seq_len {options.max_seq_len} is past the model's own limit. Use at most "
             f"{config.max_seq_len}."
         )
-    config = replace(config, max_seq_len=options.max_seq_len or config.max_seq_len)
+    length = options.max_seq_len or config.max_seq_len
+    windows = [window if window and window < length else None for window in config.windows]
+    config = replace(config, max_seq_len=length, windows=windows)
+    if checkpoint.has_local_weights or not options.build_model_only:
+        config = tensor_checks.settle_tying(checkpoint, config)
     plan = plan_weights(config, DTYPES[quantization], target.on_gpu)
     stored_config, stored_plan = json.loads(
         json.dumps([asdict(config), [asdict(spec) for spec in plan]])
@@ -104,6 +119,13 @@ def code_key() -> str:
     return digest(b"".join(path.read_bytes() for path in sources))
 
 
+def _config_key(checkpoint: Checkpoint, options_text: str) -> str:
+    """Changes with all that a recipe follows from."""
+    return digest(
+        [checkpoint.raw_config, checkpoint.stamp(checkpoint.weight_files), options_text, code_key()]
+    )
+
+
 def _library_key(recipe: Recipe, target: Target) -> str:
     return digest(
         [asdict(recipe), target.arch, importlib.metadata.version("apache-tvm"), code_key()]
@@ -118,12 +140,15 @@ def _build_checkpoint(checkpoint: Checkpoint, target: Target, options: BuildOpti
     root = Path(options.artifact_path).expanduser().absolute()
 
     # Parsing a config takes seconds, so an earlier build's result serves while its inputs stand.
-    config_key = digest([checkpoint.raw_config, suffix, code_key()])
+    config_key = _config_key(checkpoint, suffix)
     earlier = (manifest_in(path) for path in root.glob(f"*-{suffix}"))
     recipe = next((m.recipe for m in earlier if m and m.config_key == config_key), None)
     recipe = recipe or _read_recipe(checkpoint, target, quantization, options)
     if not options.build_model_only:
-        model_config.check_tensors(checkpoint, _weight_plan(recipe))
+        checkpoint.fetch_weights()
+        with _about(checkpoint):
+            tensor_checks.check_tensors(checkpoint, _weight_plan(recipe))
+        config_key = _config_key(checkpoint, suffix)  # the weights may only now have come
 
     def completes(half: Manifest) -> bool:
         """Whether this is the other partial build of the same model."""

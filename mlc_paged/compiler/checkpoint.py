@@ -1,5 +1,7 @@
 """Finds a checkpoint's files, in a folder or on the Hugging Face Hub, and reads its tensors."""
 
+import contextlib
+import fnmatch
 import functools
 import json
 import os
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from mlc_paged.artifact import digest
-from mlc_paged.errors import UserError
+from mlc_paged.errors import UserError, unique_keys
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
@@ -25,80 +27,119 @@ TOKENIZER_EXTRAS = [
     "merges.txt",
     "chat_template.jinja",
 ]
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 TENSOR_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_OTHER_FORMATS = {
+    "adapter_config.json": "a LoRA adapter alone; merge it into its base model with PEFT",
+    "*.gguf": "in GGUF format; use the safetensors checkpoint that it was made from",
+    "*model*.bin": "in PyTorch's pickle format (.bin), which can run code; save it as safetensors",
+    "*.pth": "in PyTorch's pickle format (.pth), which can run code; use its Hugging Face version",
+}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     file: Path
+    name: str  # in that file
     shape: tuple[int, ...]
     dtype: str
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise UserError(
+                f"{path} is a Git LFS pointer and not the file itself. Run: git lfs pull"
+            )
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointer(path)
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
+        raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object.")
     return value
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+    """With no network, this finds what the local cache has."""
     import huggingface_hub
+    from huggingface_hub import errors
 
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
-    except huggingface_hub.errors.GatedRepoError:
+        return Path(
+            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=patterns)
+        )
+    except errors.GatedRepoError:
         raise UserError(
             f"{model} is gated. Accept its terms on huggingface.co, then run: hf auth login"
         ) from None
-    except (OSError, ValueError, huggingface_hub.errors.HfHubHTTPError) as error:
+    except errors.RevisionNotFoundError:
+        raise UserError(
+            f"{model} has no revision {revision!r}. Name a branch, tag or commit."
+        ) from None
+    except (OSError, ValueError, errors.HfHubHTTPError) as error:
         cause = str(error).strip().splitlines()[0].rstrip(".")
         raise UserError(
             f"{model} is not a folder, and cannot be had from Hugging Face ({cause}). "
-            "Check the name and the network; for a private model, run: hf auth login"
+            "Check the name and the network; for a private or gated model, run: hf auth login"
         ) from None
 
 
 class Checkpoint:
     """Weights are downloaded only when asked for, so a refused model costs little."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         path = Path(model).expanduser()
-        self.model, self.hub_id = model, None
+        self.model, self.revision, self.hub_id = model, revision, None
         if model and path.is_dir():
-            self.folder = path.resolve()
-            self.name = Path(os.path.abspath(path)).name
+            if revision:
+                raise UserError(f"--revision is for Hugging Face ids, and {model} is a folder.")
+            self.folder, self.name = path.resolve(), Path(os.path.abspath(path)).name
         elif path.exists() or not _HUB_ID.fullmatch(model):
+            self._refuse_other_formats([path.name])
             raise UserError(
                 f"--model {model!r} is not a folder. Give a checkpoint's folder, or a Hugging "
                 "Face id."
             )
         else:
             self.hub_id, self.name = model, model.split("/")[-1]
-            self.folder = _download(
-                model,
-                [
-                    "config.json",
-                    "generation_config.json",
-                    INDEX,
-                    *TOKENIZER_FILES,
-                    *TOKENIZER_EXTRAS,
-                ],
-            )
+            small_files = [
+                "config.json",
+                "generation_config.json",
+                INDEX,
+                *TOKENIZER_FILES,
+                *TOKENIZER_EXTRAS,
+            ]
+            self.folder = _download(model, revision, small_files)
         if not (self.folder / "config.json").is_file():
+            self._refuse_other_formats(self._list_files())
             raise UserError(
                 f"{model} has no config.json. Give a checkpoint saved by transformers, or a "
                 "finished artifact."
             )
         self.raw_config = read_json(self.folder / "config.json")
 
+    def _list_files(self) -> list[str]:
+        if self.hub_id:
+            import huggingface_hub
+
+            with contextlib.suppress(Exception):  # it only makes an error more exact
+                return huggingface_hub.list_repo_files(self.hub_id, revision=self.revision)
+        return [path.name for path in self.folder.glob("*")]
+
+    def _refuse_other_formats(self, names: list[str]) -> None:
+        for pattern, description in _OTHER_FORMATS.items():
+            if fnmatch.filter(names, pattern):
+                raise UserError(f"{self.model} is {description}.")
+
     @property
     def source_key(self) -> str:
-        return digest(self.hub_id or str(self.folder))
+        return digest([self.hub_id, self.revision] if self.hub_id else str(self.folder))
 
     @property
     def has_tokenizer(self) -> bool:
@@ -106,7 +147,7 @@ class Checkpoint:
 
     @property
     def has_local_weights(self) -> bool:
-        return any(self.folder.glob("model*.safetensors"))
+        return all((self.folder / name).is_file() for name in self.weight_files)
 
     @functools.cached_property
     def weight_files(self) -> list[str]:
@@ -121,10 +162,12 @@ class Checkpoint:
         return names
 
     def fetch_weights(self) -> None:
-        if self.hub_id and not all((self.folder / name).is_file() for name in self.weight_files):
-            self.folder = _download(self.hub_id, self.weight_files)
+        if self.hub_id and not self.has_local_weights:
+            _download(self.hub_id, self.folder.name, self.weight_files)  # of the same commit
         for name in self.weight_files:
             if not (self.folder / name).is_file():
+                if name == SINGLE_FILE:
+                    self._refuse_other_formats(self._list_files())
                 raise UserError(
                     f"{self.model} lacks its weights file {name}. Add it, or compile the library "
                     "alone with --build_model_only."
@@ -143,7 +186,7 @@ class Checkpoint:
         for config in (self.raw_config, read_json(path) if path.is_file() else {}):
             value = config.get("eos_token_id")
             ids += value if isinstance(value, list) else [] if value is None else [value]
-        if not all(isinstance(token, int) for token in ids):
+        if not all(type(token) is int for token in ids):
             raise UserError(
                 f"{self.model}: eos_token_id must be an integer or a list of them, not {ids}."
             )
@@ -154,16 +197,19 @@ class Checkpoint:
         self.fetch_weights()
         tensors = {}
         for path in (self.folder / name for name in self.weight_files):
+            refuse_lfs_pointer(path)
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118  (not a dict)
                         tensor = file.get_slice(name)
                         dtype = TENSOR_DTYPES.get(tensor.get_dtype(), tensor.get_dtype())
-                        tensors[name] = TensorInfo(path, tuple(tensor.get_shape()), dtype)
+                        tensors[name] = TensorInfo(path, name, tuple(tensor.get_shape()), dtype)
             except SafetensorError as error:
                 raise UserError(
                     f"{path} is cut short or damaged ({error}). Download it again."
                 ) from None
+        if HEAD in tensors and self.raw_config.get("tie_word_embeddings") is True:
+            tensors.setdefault(EMBEDDING, tensors[HEAD])  # some tools keep only the head's copy
         return tensors
 
     def read_rows(self, name: str, max_elements: int) -> Iterator[NDArray[Any]]:
@@ -172,5 +218,5 @@ class Checkpoint:
         step = max(1, max_elements // (info.shape[1] if len(info.shape) > 1 else 1))
         for start in range(0, info.shape[0], step):
             with safe_open(info.file, "numpy") as file:
-                rows = file.get_slice(name)[start : min(start + step, info.shape[0])]
+                rows = file.get_slice(info.name)[start : min(start + step, info.shape[0])]
             yield rows

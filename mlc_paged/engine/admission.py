@@ -15,7 +15,7 @@ class Admission:
     vocab_size: int
     num_allowed: int  # the tokenizer's size, where the model's vocabulary is padded
     max_seq_len: int
-    num_slots: int
+    num_slots: int  # that a sequence can count on
     eos_token_ids: frozenset[int]
     grammars: GrammarCompiler
 

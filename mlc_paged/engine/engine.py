@@ -14,7 +14,7 @@ from mlc_paged.engine.scheduler import Chunk, Scheduler
 from mlc_paged.engine.sequence import Sequence
 from mlc_paged.engine.speculation import Draft, Drafter
 from mlc_paged.runtime.executor import TARGET, Executor
-from mlc_paged.runtime.steps import NO_TOKEN, Results, Sample, Span
+from mlc_paged.runtime.steps import NO_TOKEN, Results, Sample
 
 NO_TOKEN_ERROR = (
     "The logits are not finite, or every token is banned. If the model is q0f16, try q0bf16."
@@ -151,11 +151,7 @@ class Engine:
         for number, chunk in enumerate(schedule.chunks):
             seq, draft = chunk.seq, drafts.get(chunk.seq) or Draft()
             spans.append(
-                Span(
-                    seq.tokens_between(chunk.start, chunk.end) + draft.tokens,
-                    chunk.start,
-                    seq.blocks,
-                )
+                seq.span(seq.tokens_between(chunk.start, chunk.end) + draft.tokens, chunk.start)
             )
             first = len(samples)
             if seq.num_unscored:

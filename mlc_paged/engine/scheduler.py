@@ -16,6 +16,7 @@ class Limits:
     max_seqs: int
     max_tokens: int
     max_samples: int  # rows of logits
+    window: int | None = None  # if every layer slides
 
 
 @dataclass
@@ -44,6 +45,9 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()  # these hold no blocks
         self.running: dict[Sequence, None] = {}  # oldest first
         self.parked: dict[Sequence, None] = {}  # beams that wait for the others of their step
+        # Under a window that the pool can hold, a sequence of any length fits, a chunk at a time.
+        room = (pool.num_blocks - 1) * pool.block_size - (limits.window or 0) + 2
+        self.window_chunk = min(room, limits.max_tokens) if limits.window and room > 0 else None
         self.num_preemptions = self.num_prompt_tokens = self.num_cached_tokens = 0
 
     def add(self, seq: Sequence) -> None:
@@ -55,7 +59,8 @@ class Scheduler:
         self.pool.clear()
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        child.blocks = parent.blocks[: self.pool.blocks_for(child.num_computed)]
+        child.first_block = parent.first_block
+        child.blocks = parent.blocks[: self.pool.blocks_for(child.num_computed) - child.first_block]
         self.pool.share(child.blocks)
         if child.blocks:
             self.running[child] = None
@@ -73,7 +78,7 @@ class Scheduler:
     def rewind(self, seq: Sequence) -> None:
         """After a draft: keeps the keys of accepted tokens, and only their blocks."""
         seq.num_computed = len(seq.tokens) - 1
-        needed = self.pool.blocks_for(seq.num_computed)
+        needed = self.pool.blocks_for(seq.num_computed) - seq.first_block
         self.pool.release(seq.blocks[needed:])
         del seq.blocks[needed:]
 
@@ -103,15 +108,27 @@ class Scheduler:
         while self.prefix_caching and (seq.num_registered + 1) * size <= min(
             seq.num_computed, len(seq.tokens)
         ):
-            self.pool.register(seq.blocks[seq.num_registered], seq.key_of(seq.num_registered, size))
+            block = seq.blocks[seq.num_registered - seq.first_block]
+            self.pool.register(block, seq.key_of(seq.num_registered, size))
             seq.num_registered += 1
 
     def _is_full(self, step: Schedule) -> bool:
         return not step.tokens_left or len(step.chunks) == self.limits.max_seqs
 
+    def _reach(self, seq: Sequence, start: int) -> int:
+        """The end of the tokens to hold blocks for: all, so that no prompt is begun in vain."""
+        return min(seq.length, start + (self.window_chunk or seq.length))
+
+    def _first_visible_block(self, position: int) -> int:
+        window = self.limits.window
+        return max(position + 1 - window, 0) // self.pool.block_size if window else 0
+
+    def _missing_blocks(self, seq: Sequence, end: int) -> int:
+        return self.pool.blocks_for(end) - seq.first_block - len(seq.blocks)
+
     def _take(self, seq: Sequence, step: Schedule) -> None:
         start = seq.num_computed
-        end = min(seq.length, start + step.tokens_left)
+        end = min(self._reach(seq, start), start + step.tokens_left)
         if seq.num_unscored:
             end = min(end, seq.first_unscored + 1 + step.extra_samples_left)
             step.extra_samples_left -= max(end - seq.first_unscored - 1, 0)
@@ -122,10 +139,15 @@ class Scheduler:
 
     def _make_room(self, seq: Sequence, step: Schedule) -> bool:
         """Gives `seq` blocks of its own to write to, or preempts it if it is the youngest left."""
-        pool, next_block = self.pool, seq.num_computed // self.pool.block_size
+        pool = self.pool
+        if behind := self._first_visible_block(seq.num_computed) - seq.first_block:
+            pool.release(seq.blocks[:behind])
+            seq.blocks, seq.first_block = seq.blocks[behind:], seq.first_block + behind
+            seq.num_registered = max(seq.num_registered, seq.first_block)
+        next_block = seq.num_computed // pool.block_size - seq.first_block
+        missing = self._missing_blocks(seq, self._reach(seq, seq.num_computed))
         while True:
             is_shared = next_block < len(seq.blocks) and pool.users[seq.blocks[next_block]] > 1
-            missing = pool.blocks_for(seq.length) - len(seq.blocks)
             if missing + is_shared <= pool.num_available:
                 break
             if not self._strip_parked():
@@ -141,23 +163,32 @@ class Scheduler:
         seq.blocks += [pool.allocate() for _ in range(missing)]
         return True
 
-    def _admit(self, seq: Sequence) -> bool:
-        """Takes blocks for all its tokens at once, so that a long prompt is not begun in vain."""
-        pool, hits = self.pool, list[int]()
-        while self.prefix_caching and len(hits) < seq.first_unscored // pool.block_size:
-            block = pool.find(seq.key_of(len(hits), pool.block_size))
-            if block is None:
+    def _find_prefix(self, seq: Sequence) -> tuple[int, list[int]]:
+        """The longest cached start, in blocks, and those of them that the next token can see."""
+        size, found, longest = self.pool.block_size, list[int](), 0
+        run_start = 0
+        for number in range(seq.first_unscored // size if self.prefix_caching else 0):
+            block = self.pool.find(seq.key_of(number, size))
+            if block is None and not self.limits.window:
                 break
-            hits.append(block)
-        missing = pool.blocks_for(seq.length) - len(hits)
+            found.append(-1 if block is None else block)
+            run_start = number + 1 if block is None else run_start
+            if run_start <= self._first_visible_block((number + 1) * size):
+                longest = number + 1
+        return longest, found[self._first_visible_block(longest * size) : longest]
+
+    def _admit(self, seq: Sequence) -> bool:
+        pool, (num_cached, hits) = self.pool, self._find_prefix(seq)
+        missing = pool.blocks_for(self._reach(seq, num_cached * pool.block_size)) - num_cached
         while missing + sum(not pool.users[block] for block in hits) > pool.num_available:
             if self.running or not self._strip_parked():
                 return False
         pool.share(hits)
         seq.blocks = hits + [pool.allocate() for _ in range(missing)]
-        seq.num_computed, seq.num_registered = len(hits) * pool.block_size, len(hits)
+        seq.first_block, seq.num_registered = num_cached - len(hits), num_cached
+        seq.num_computed = num_cached * pool.block_size
         drafted = next((i for i, block in enumerate(hits) if block not in pool.drafted), len(hits))
-        seq.draft.num_computed = drafted * pool.block_size
+        seq.draft.num_computed = (seq.first_block + drafted) * pool.block_size
         if seq.num_cached is None:
             seq.num_cached = seq.num_computed
             self.num_prompt_tokens += seq.length
@@ -168,11 +199,12 @@ class Scheduler:
 
     def _reserve_drafts(self, chunk: Chunk, wanted: int, step: Schedule) -> None:
         pool, seq = self.pool, chunk.seq
-        room = (len(seq.blocks) + pool.num_available) * pool.block_size - chunk.end
+        room = (
+            seq.first_block + len(seq.blocks) + pool.num_available
+        ) * pool.block_size - chunk.end
         chunk.num_drafts = min(wanted, room, step.tokens_left, step.extra_samples_left)
         seq.blocks += [
-            pool.allocate()
-            for _ in range(pool.blocks_for(chunk.end + chunk.num_drafts) - len(seq.blocks))
+            pool.allocate() for _ in range(self._missing_blocks(seq, chunk.end + chunk.num_drafts))
         ]
         step.tokens_left -= chunk.num_drafts
         step.extra_samples_left -= chunk.num_drafts
@@ -199,4 +231,4 @@ class Scheduler:
 
     def _release(self, seq: Sequence) -> None:
         self.pool.release(seq.blocks)
-        seq.blocks, seq.num_computed, seq.num_registered = [], 0, 0
+        seq.blocks, seq.first_block, seq.num_computed, seq.num_registered = [], 0, 0, 0

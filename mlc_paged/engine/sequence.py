@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from mlc_paged.engine.blocks import block_key
 from mlc_paged.engine.messages import Logprobs, Request
+from mlc_paged.runtime.steps import Span
 
 if TYPE_CHECKING:
     from mlc_paged.engine.sampling import Sampler
@@ -31,6 +32,7 @@ class Sequence:
     num_computed: int = 0  # counts steps that are launched, too
     unread: list[int] = field(default_factory=list)  # names of tokens sampled after `tokens`
     blocks: list[int] = field(default_factory=list)
+    first_block: int = 0  # the number before `blocks`, which a sliding window has left behind
     block_keys: list[bytes] = field(default_factory=list)
     num_registered: int = 0  # blocks offered to the prefix cache
     num_cached: int | None = None  # tokens found there at first admission
@@ -62,6 +64,9 @@ class Sequence:
     def tokens_between(self, start: int, end: int) -> list[int]:
         known = len(self.tokens)
         return self.tokens[start:end] + self.unread[max(start - known, 0) : max(end - known, 0)]
+
+    def span(self, tokens: list[int], start: int) -> Span:
+        return Span(tokens, start, self.blocks, self.first_block)
 
     def key_of(self, block: int, block_size: int) -> bytes:
         keys = self.block_keys

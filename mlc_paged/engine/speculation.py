@@ -154,9 +154,7 @@ class ModelDrafter(Drafter):
                 draft.tokens.append(results.name(number))
                 draft.sources.append((results, number))
                 if len(draft.tokens) < chunk.num_drafts:
-                    spans[seq] = Span(
-                        draft.tokens[-1:], chunk.start + len(draft.tokens), seq.blocks
-                    )
+                    spans[seq] = seq.span(draft.tokens[-1:], chunk.start + len(draft.tokens))
             active = [chunk for chunk in active if chunk.seq in spans]
         return drafts
 
@@ -164,11 +162,15 @@ class ModelDrafter(Drafter):
         """The tokens that the draft has not seen, as far as one step's budget goes."""
         spans, budget, size = {}, self.step_tokens, self.pool.block_size
         for chunk in sorted(chunks, key=lambda chunk: chunk.end - chunk.seq.draft.num_computed):
-            seq, start = chunk.seq, min(chunk.seq.draft.num_computed, chunk.start)
+            # The draft does without whatever the target's sliding window has left behind.
+            seq, origin = chunk.seq, chunk.seq.first_block * size
+            start = max(min(seq.draft.num_computed, chunk.start), origin)
             end = min(chunk.end, start + budget)
             if end > start:
                 budget -= end - start
                 seq.draft.num_computed = end
-                self.pool.drafted.update(seq.blocks[max(start // size - 1, 0) : end // size])
-                spans[seq] = Span(seq.tokens[start:end], start, seq.blocks)
+                self.pool.drafted.update(
+                    seq.blocks[max((start - origin) // size - 1, 0) : (end - origin) // size]
+                )
+                spans[seq] = seq.span(seq.tokens[start:end], start)
         return spans

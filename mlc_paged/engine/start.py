@@ -1,5 +1,6 @@
 """Loads artifacts and assembles an engine."""
 
+import logging
 from pathlib import Path
 
 from mlc_paged.artifact import Manifest
@@ -17,6 +18,8 @@ from mlc_paged.runtime.memory import choose_num_blocks
 from mlc_paged.runtime.model import CompiledModel
 
 EXTRA_SAMPLES = 256  # rows of logits a step, for drafts and prompt logprobs
+
+log = logging.getLogger(__name__)
 
 
 def _check_draft(target: Path, tokenizer: Tokenizer, draft: Path) -> None:
@@ -48,7 +51,12 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
     models = [CompiledModel(folder, options.load_format) for folder in folders]
     model, metadata = models[0], models[0].metadata
     step_tokens = options.max_num_batched_tokens or (8192 if model.device.on_gpu else 512)
-    limits = Limits(options.max_num_seqs, step_tokens, options.max_num_seqs + EXTRA_SAMPLES)
+    limits = Limits(
+        options.max_num_seqs,
+        step_tokens,
+        options.max_num_seqs + EXTRA_SAMPLES,
+        metadata["sliding_window"],
+    )
     num_blocks = choose_num_blocks(
         models,
         options.num_blocks,
@@ -68,14 +76,14 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
         drafter = NgramDrafter(options.num_speculative_tokens, executor.cheap_rows, token_cost=0)
     elif options.draft:
         drafter = ModelDrafter(options.num_speculative_tokens, executor, pool, step_tokens)
+    scheduler = Scheduler(pool, limits, options.enable_prefix_caching)
     admission = Admission(
         metadata["vocab_size"],
         num_allowed,
         metadata["max_seq_len"],
-        num_blocks * model.block_size,
+        metadata["max_seq_len"] if scheduler.window_chunk else num_blocks * model.block_size,
         frozenset(model.manifest.eos_token_ids),
         GrammarCompiler(tokenizer),
     )
-    return Engine(
-        executor, Scheduler(pool, limits, options.enable_prefix_caching), admission, drafter
-    )
+    log.info("Usable context: %d tokens.", admission.max_length)
+    return Engine(executor, scheduler, admission, drafter)

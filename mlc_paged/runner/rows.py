@@ -11,7 +11,7 @@ from typing import Any
 
 from mlc_paged.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from mlc_paged.engine.params import SamplingParams
-from mlc_paged.errors import UserError
+from mlc_paged.errors import UserError, unique_keys
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 _SETTINGS = {field.name for field in dataclasses.fields(SamplingParams)}
@@ -19,16 +19,9 @@ _SETTINGS = {field.name for field in dataclasses.fields(SamplingParams)}
 log = logging.getLogger(__name__)
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    row = dict(pairs)
-    if len(row) < len(pairs):
-        raise UserError("An object has the same key twice.")
-    return row
-
-
 def _parse_row(line: str) -> dict[str, Any]:
     try:
-        row = json.loads(line, object_pairs_hook=_unique_keys)
+        row = json.loads(line, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         raise UserError(
             f"Not JSON ({error.msg}, column {error.colno}). Write one whole JSON object on "

@@ -81,10 +81,9 @@ class Batch:
                 f"block_tables has {tables.shape[1]} columns, and {seq_lens.max()} tokens need "
                 f"{needed.max()}."
             )
-        require_range(
-            "block_tables",
-            tables[np.arange(tables.shape[1]) < needed[:, None]],
-            0,
-            num_blocks,
-            cache_size,
-        )
+        behind = (
+            seq_lens - query_lens + 1 - (metadata["sliding_window"] or max_seq_len)
+        ) // block_size
+        columns = np.arange(tables.shape[1])
+        is_read = (behind[:, None] <= columns) & (columns < needed[:, None])
+        require_range("block_tables", tables[is_read], 0, num_blocks, cache_size)

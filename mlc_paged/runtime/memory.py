@@ -70,7 +70,7 @@ def choose_num_blocks(
             )
     log.info(
         "Memory: weights %.2f GiB, working space up to %.2f GiB, cache %.2f GiB (%d blocks of "
-        "%d tokens) of %.2f GiB free. Usable context: %d tokens.",
+        "%d tokens) of %.2f GiB free.",
         *(
             weights / GIB,
             working / GIB,
@@ -79,6 +79,5 @@ def choose_num_blocks(
             block_size,
             free / GIB,
         ),
-        min(max_seq_len, num_blocks * block_size),
     )
     return num_blocks

@@ -72,6 +72,7 @@ def _pack_spans(
     """
     counts = np.array([len(span.tokens) for span in spans])
     starts = np.array([span.start for span in spans])
+    origins = block_size * np.array([span.first_block for span in spans])
     packed = np.cumsum(counts) - counts
     firsts = (
         packed
@@ -87,10 +88,11 @@ def _pack_spans(
         table[: len(span.blocks)] = span.blocks
     arrays["input_ids"][rows] = [token for span in spans for token in span.tokens]
     arrays["positions"][rows] = positions
-    arrays["seq_lens"][: len(spans)] = starts + counts
+    arrays["seq_lens"][: len(spans)] = starts + counts - origins
     arrays["slot_mapping"][:] = -1
     arrays["slot_mapping"][rows] = (
-        tables[seqs, positions // block_size] * block_size + positions % block_size
+        tables[seqs, (positions - origins[seqs]) // block_size] * block_size
+        + positions % block_size
     )
     if shape.is_ragged:
         arrays["query_lens"][:] = counts

@@ -22,6 +22,7 @@ class Span(NamedTuple):
     tokens: list[int]
     start: int  # the position of the first
     blocks: list[int]
+    first_block: int = 0  # the number of earlier ones, which a sliding window has left behind
 
 
 class Distribution(NamedTuple):

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import logging
 import os
 import queue
 import signal
@@ -18,6 +17,7 @@ from typing import TYPE_CHECKING
 from mlc_paged.engine.messages import Delta, Request
 from mlc_paged.engine.tokenizer import Tokenizer
 from mlc_paged.errors import UserError
+from mlc_paged.logs import show_progress
 from mlc_paged.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -91,8 +91,8 @@ class Worker:
         seqs, refusal = [], None
         try:
             seqs = [self.engine.admission.prepare(request) for request in requests]
-        except ValueError as error:
-            refusal = str(error)
+        except BaseException as error:  # a panic in llguidance, too, is this request's alone
+            refusal = str(error) or repr(error)
         self.changes.put(partial(self._add, seqs, Verdict([r.id for r in requests], refusal)))
 
     def _add(self, seqs: list["Sequence"], verdict: Verdict) -> None:
@@ -105,8 +105,7 @@ def main(connection: Connection, artifact: Path, options: EngineOptions) -> None
     # A signal to the whole process group must leave the engine to finish what the server drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    logging.getLogger("mlc_paged").addHandler(logging.StreamHandler())
-    logging.getLogger("mlc_paged").setLevel(logging.INFO)
+    show_progress()
     from mlc_paged.engine.start import start_engine
 
     try:

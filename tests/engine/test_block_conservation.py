@@ -46,20 +46,26 @@ class SimulatedExecutor:
         cache = self.caches[which]
 
         def slot(span, position):
-            return span.blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+            number = position // BLOCK_SIZE - span.first_block
+            assert number >= 0
+            return span.blocks[number], position % BLOCK_SIZE
 
         for span in spans:
             for position, token in enumerate(span.tokens, span.start):
-                before = cache[slot(span, position - 1)] if position else ()
+                # Only a draft may start with nothing before it, where a window has moved on.
+                is_first = position == (span.first_block * BLOCK_SIZE if which == DRAFT else 0)
+                before = () if is_first else cache[slot(span, position - 1)]
                 cache[slot(span, position)] = (
                     *before,
                     token if token >= 0 else self.board[-1 - token],
                 )
         for span in spans:
-            prefixes = [
-                cache[slot(span, position)] for position in range(span.start + len(span.tokens))
-            ]
-            assert all(prefix == prefixes[-1][: i + 1] for i, prefix in enumerate(prefixes))
+            oldest = max(span.start + 1 - (self.limits.window or MAX_LENGTH), 0)
+            if which != DRAFT or not self.limits.window:
+                seen = {
+                    p: cache[slot(span, p)] for p in range(oldest, span.start + len(span.tokens))
+                }
+                assert all(prefix == seen[max(seen)][: p + 1] for p, prefix in seen.items())
 
         first_cell, words, starts = len(self.board), [], [0]
         for sample in samples:
@@ -80,21 +86,22 @@ class Blocks(RuleBasedStateMachine):
         caching=st.booleans(),
         overlap=st.booleans(),
         draft=st.sampled_from([None, "ngram", "model"]),
+        window=st.sampled_from([None, None, 2, 5, 11]),
     )
-    def start(self, num_blocks, max_seqs, max_tokens, caching, overlap, draft):
-        limits = Limits(max_seqs, max_tokens, max_seqs + EXTRA_SAMPLES)
+    def start(self, num_blocks, max_seqs, max_tokens, caching, overlap, draft, window):
+        limits = Limits(max_seqs, max_tokens, max_seqs + EXTRA_SAMPLES, window)
         self.pool, executor = BlockPool(num_blocks, BLOCK_SIZE), SimulatedExecutor(limits, overlap)
         drafters = {
             "ngram": NgramDrafter(4, 100, 0),
             "model": ModelDrafter(4, executor, self.pool, max_tokens),
         }
         no_grammars = SimpleNamespace(start_of=lambda _: None)
+        scheduler = Scheduler(self.pool, limits, caching)
+        self.num_slots = MAX_LENGTH if scheduler.window_chunk else num_blocks * BLOCK_SIZE
         admission = Admission(
-            VOCABULARY, VOCABULARY, MAX_LENGTH, num_blocks * BLOCK_SIZE, frozenset([0]), no_grammars
+            VOCABULARY, VOCABULARY, MAX_LENGTH, self.num_slots, frozenset([0]), no_grammars
         )
-        self.engine = Engine(
-            executor, Scheduler(self.pool, limits, caching), admission, drafters.get(draft)
-        )
+        self.engine = Engine(executor, scheduler, admission, drafters.get(draft))
         self.requests, self.open = [], {}
 
     @rule(
@@ -116,7 +123,7 @@ class Blocks(RuleBasedStateMachine):
             prompt_logprobs=0 if kind == "scored" else None,
         )
         request = Request(len(self.requests), prompt, params, kind == "beams")
-        if len(prompt) + max_tokens - 1 <= self.pool.num_blocks * BLOCK_SIZE:
+        if len(prompt) + max_tokens - 1 <= self.num_slots:
             self.engine.add(self.engine.admission.prepare(request))
             self.requests.append(request)
             self.open |= {(request.id, index): list(prompt) for index in range(n)}
@@ -178,5 +185,5 @@ class Blocks(RuleBasedStateMachine):
 
 TestBlocks = Blocks.TestCase
 TestBlocks.settings = settings(
-    max_examples=400, stateful_step_count=30, derandomize=True, deadline=None
+    max_examples=600, stateful_step_count=30, derandomize=True, deadline=None
 )

@@ -9,7 +9,7 @@ import torch
 from mlc_paged import LLM, SamplingParams
 from mlc_paged.runtime.device import read, write
 from tests import reference
-from tests.checkpoints import ODD, TINY, artifact_for, smollm2
+from tests.checkpoints import MISTRAL, ODD, TINY, artifact_for, smollm2
 from tests.engine.conftest import always_draft, as_ids, prompts_of, tokens_of
 
 
@@ -37,6 +37,26 @@ def test_no_setting_changes_greedy_output(
     prompts = prompts_of(1, 15, 16, 17, 250, 257, 600, 240)
     prompts += [prompts[6][:300] + prompts[1], prompts[4]]
     assert_greedy(llm.generate(as_ids(prompts), greedy(30)), 30)
+
+
+@pytest.mark.parametrize(
+    "draft", [None, "ngram", MISTRAL, ODD], ids=["plain", "ngram", "same", "other"]
+)
+def test_a_sliding_window_frees_the_blocks_behind_it(new_llm, assert_greedy, cache_type, draft):
+    blocks = {"vllm": 6, "flash-decoding": 2}[cache_type]
+    llm, prompts = (
+        new_llm(MISTRAL, cache_type, draft, num_blocks=blocks),
+        prompts_of(3, 40, 700, 250),
+    )
+    assert_greedy(llm.generate(as_ids(prompts), greedy(70, n=2)), 70, MISTRAL)
+    assert llm.stats()["num_preemptions"] > 0
+
+
+def test_a_window_needs_only_the_end_of_a_cached_prefix(new_llm, assert_greedy):
+    llm, prompts = new_llm(MISTRAL, num_blocks=6), as_ids(prompts_of(700))
+    results = [llm.generate(prompts, greedy(5))[0] for _ in range(2)]
+    assert_greedy(results, 5, MISTRAL)
+    assert results[1].num_cached_tokens == 688
 
 
 def test_smollm2_gives_transformers_greedy_tokens(cpu, cache_type):
@@ -431,4 +451,4 @@ def test_the_pool_follows_free_memory_and_the_log_says_so(machine, monkeypatch, 
         llm = LLM(artifact)
     blocks = 128 if machine.on_gpu else 32
     assert llm.stats()["num_blocks"] == blocks
-    assert f"Usable context: {min(1024, 16 * blocks)} tokens" in caplog.text
+    assert f"Usable context: {min(1024, 16 * blocks + 1)} tokens" in caplog.text

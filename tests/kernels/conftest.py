@@ -2,11 +2,14 @@ import pytest
 
 from tests.kernels.harness import Shape, layer_for
 
-# Between them: GQA with odd groups, MQA and MHA, every usual head size, and every storage dtype.
+# Between them: GQA with odd groups, MQA and MHA, every usual head size, every storage dtype,
+# and windows longer than a split and shorter than a draft.
 SHAPES = [
     Shape(9, 3, 64, "bfloat16"),
     Shape(28, 4, 128, "float16"),
     Shape(40, 8, 80, "bfloat16"),
+    Shape(8, 2, 64, "float16", window=300),
+    Shape(8, 2, 32, "float16", window=4),
     Shape(8, 1, 256, "bfloat16"),
     Shape(32, 32, 96, "float16"),
     Shape(24, 1, 16, "float16"),

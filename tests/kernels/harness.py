@@ -19,12 +19,13 @@ class Shape:
     kv_heads: int = 3
     dim: int = 64
     dtype: str = "bfloat16"
+    window: int | None = None
 
     def __str__(self):
-        return f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}"
+        return f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}-{self.window}"
 
 
-def reference(q, k, v):
+def reference(q, k, v, window=None):
     """Causal attention of the last len(q) tokens.
 
     q is [Q, heads, D]; k and v are [L, KV heads, D].
@@ -35,7 +36,8 @@ def reference(q, k, v):
     k, v = (np.repeat(x, len(q) // len(x), axis=0) for x in (k, v))
     queries, length = q.shape[1], k.shape[1]
     scores = q @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1])
-    scores[:, np.arange(length) > length - queries + np.arange(queries)[:, None]] = -np.inf
+    age = length - queries + np.arange(queries)[:, None] - np.arange(length)
+    scores[:, (age < 0) | (age >= (window or length))] = -np.inf
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
 
@@ -50,7 +52,7 @@ def layer_for(machine, cache_type, shape):
         from relax_models.ops import make_ops
 
         ops = make_ops(target.arch, block_size, shape.heads, shape.kv_heads, shape.dim, shape.dtype)
-        compile_library(attention_module(ops), target, path)
+        compile_library(attention_module(ops, shape.window), target, path)
     machine.skip_unless_runnable()
     return Layer(Device(machine.on_gpu), path, block_size, shape)
 
@@ -127,6 +129,9 @@ class Layer:
             slots.append(
                 table[positions // self.block_size] * self.block_size + positions % self.block_size
             )
+        for table, (q, k, _) in zip(tables, sequences, strict=True):
+            behind = len(k) - len(q) + 1 - (self.shape.window or 2**30)
+            table[: max(behind, 0) // self.block_size] = 2**30
         _, k, v = (np.concatenate(part) for part in zip(*sequences, strict=True))
         self.write(cache, np.concatenate(slots), k, v)
         return cache, tables
@@ -164,5 +169,7 @@ class Layer:
 
     def check(self, kind, sequences, **options):
         got = self.attend(kind, sequences, **options)
-        self.assert_close(got, np.concatenate([reference(*sequence) for sequence in sequences]))
+        self.assert_close(
+            got, np.concatenate([reference(*sequence, self.shape.window) for sequence in sequences])
+        )
         return got

@@ -4,19 +4,22 @@ import numpy as np
 import pytest
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from mlc_paged import CompiledModel
-from relax_models.config import LlamaConfig
+from mlc_paged import CompiledModel, target
+from mlc_paged.compiler.model_config import read_config
 from tests import reference
 from tests.checkpoints import (
     LLAMA3_ROPE,
     LLAMA_8B_LAYERS,
+    MISTRAL,
     ODD,
     TINY,
+    RandomModel,
     artifact_for,
     cut_down_smollm2,
     smollm2,
 )
-from tests.models.driver import EXTRA_TOKENS, logits_by_function
+from tests.conftest import Machine
+from tests.models.driver import EXTRA_TOKENS, Sequences, logits_by_function
 
 DTYPES = {"q0f32": "float32", "q0f16": "float16", "q0bf16": "bfloat16"}
 LENGTHS = (1, 17, 255, 600)
@@ -77,8 +80,110 @@ def test_llama_8b_layers_on_the_gpu(gpu, cache_type):
     check_logits(gpu, LLAMA_8B_LAYERS, cache_type, "q0bf16", lengths=(1, 17, 255, 2100))
 
 
-def test_llama3_frequencies_match_transformers():
-    scaling = {name: value for name, value in LLAMA3_ROPE.items() if not name.startswith("rope")}
-    ours = LlamaConfig(1, 1, 1, 1, 1, 1, 128, 1, 1e-5, False, 5e5, "llama3", scaling)
-    theirs, _ = ROPE_INIT_FUNCTIONS["llama3"](LLAMA_8B_LAYERS.config)
-    np.testing.assert_allclose(ours.rope_frequencies(), theirs.numpy(), rtol=3e-7)
+ROPES = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "dynamic": {"rope_type": "dynamic", "factor": 4.0},
+    "llama3": LLAMA3_ROPE,
+    "yarn": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256},
+    "yarn-set": {
+        "rope_type": "yarn",
+        "factor": 8.0,
+        "original_max_position_embeddings": 128,
+        "attention_factor": 0.9,
+        "beta_fast": 8.0,
+        "beta_slow": 2.0,
+        "truncate": False,
+    },
+    "yarn-mscale": {
+        "rope_type": "yarn",
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.7,
+    },
+}
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_rope_matches_transformers(kind):
+    config = RandomModel(kind, {"head_dim": 128, "rope_parameters": dict(ROPES[kind])}).config
+    ours = read_config(config.to_dict()).rope
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[ours.kind](config)
+    np.testing.assert_allclose(ours.frequencies(), frequencies.numpy(), rtol=5e-7)
+    assert ours.amplitude == pytest.approx(amplitude)
+
+
+# With ODD's llama3, these cover every family and every kind of RoPE.
+FAMILIES = [
+    RandomModel(
+        "llama-biases",
+        {
+            "attention_bias": True,
+            "mlp_bias": True,
+            "intermediate_size": 77,
+            "rope_parameters": ROPES["linear"],
+        },
+    ),
+    MISTRAL,
+    RandomModel(
+        "qwen2",
+        {
+            "model_type": "qwen2",
+            "hidden_size": 448,
+            "num_attention_heads": 28,
+            "num_key_value_heads": 4,
+            "use_sliding_window": True,
+            "sliding_window": 100,
+            "max_window_layers": 1,
+            "rope_parameters": ROPES["yarn"],
+        },
+    ),
+    RandomModel(
+        "qwen3",
+        {
+            "model_type": "qwen3",
+            "head_dim": 48,
+            "attention_bias": True,
+            "rope_parameters": ROPES["dynamic"],
+        },
+    ),
+]
+
+
+@pytest.mark.parametrize("checkpoint", FAMILIES, ids=lambda model: model.name)
+def test_each_family_matches_transformers(machine, checkpoint):
+    check_logits(machine, checkpoint, "vllm", "q0f16" if machine.on_gpu else "q0f32")
+
+
+def test_a_cpu_without_avx2(tmp_path, monkeypatch):
+    if target.host_cpu_archs()[0] != "x86-64-v2":
+        pytest.skip("needs an x86-64 CPU")
+    monkeypatch.setattr(target, "host_cpu_archs", lambda: ("x86-64-v2",))
+    check_logits(Machine("cpu", tmp_path), ODD, "vllm", "q0f16")
+
+
+def test_a_window_on_large_blocks(machine):
+    check_logits(machine, MISTRAL, "flash-decoding", "q0f16" if machine.on_gpu else "q0f32")
+
+
+@pytest.mark.gpu
+def test_qwen_7b_heads_on_the_gpu(gpu, cache_type):
+    settings = {
+        "model_type": "qwen2",
+        "hidden_size": 3584,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    }
+    check_logits(gpu, RandomModel("qwen-7b-heads", settings), cache_type, "q0bf16")
+
+
+def test_table_entries_behind_the_window_may_hold_anything(cpu):
+    sequences = Sequences(CompiledModel(artifact_for(cpu, MISTRAL)), [list(range(100))])
+    sequences.run("prefill", 99)
+    sequences.tables[0, :4] = -5  # position 99 sees 80 and on
+    sequences.tables[0, 4] = 2**30
+    np.testing.assert_allclose(
+        sequences.run("decode", 1)[0, 99],
+        reference.logits(MISTRAL.folder, range(100))[99],
+        atol=2e-3,
+    )

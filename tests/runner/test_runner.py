@@ -56,7 +56,8 @@ def test_rows_come_out_in_order_and_pass_the_check(machine, cache_type, tmp_path
 
 
 @pytest.mark.gpu
-def test_real_weights_pass_the_check_on_the_gpu(gpu, cache_type, capsys):
+def test_real_weights_pass_the_check_on_the_gpu(gpu, cache_type, capsys, caplog):
+    caplog.set_level("INFO", "mlc_paged")
     main(
         [
             "--artifact",
@@ -68,9 +69,8 @@ def test_real_weights_pass_the_check_on_the_gpu(gpu, cache_type, capsys):
             "99",
         ]
     )
-    out, err = capsys.readouterr()
-    assert out.count("->") == 3
-    print(err.splitlines()[-1])
+    assert capsys.readouterr().out.count("->") == 3
+    assert "Check passed" in caplog.text
 
 
 def test_the_check_catches_a_wrong_function(cpu, monkeypatch):

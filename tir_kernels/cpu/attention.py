@@ -78,6 +78,14 @@ class Task:
 
         return read
 
+    def _sees(self, query: Expr, keys: Expr) -> Expr:
+        window, before_end = self.spec.window, keys < self.item.visible_end(query)
+        return (
+            T.And(before_end, keys >= self.item.visible_start(window, query))
+            if window
+            else before_end
+        )
+
     @T.inline
     def start(self, q: Buffer) -> None:
         for row in range(self.num_rows):
@@ -115,11 +123,11 @@ class Task:
     def softmax(self, first_row: Expr, count: Expr, first_key: Expr, num_runs: Expr) -> None:
         """Turns the scores into weights. Masking by selection also drops a dead slot's NaN."""
         for row in range(count):
-            end: T.let = self.item.visible_end((first_row + row) // self.spec.group)
+            query: T.let = (first_row + row) // self.spec.group
             peaks = T.alloc_local((RUN,), "float32")
             peaks[lanes(0, RUN)] = splat(self.maximum[first_row + row], RUN)
             for run in range(num_runs):
-                visible = T.meta_var(T.ramp(first_key + run * RUN, 1, RUN) < end)
+                visible = T.meta_var(self._sees(query, T.ramp(first_key + run * RUN, 1, RUN)))
                 scores: T.let = T.Select(
                     visible, self.weights[row, lanes(run * RUN, RUN)], splat(-math.inf, RUN)
                 )

@@ -11,6 +11,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, own_function, prefetch
+from tir_kernels.signature import with_optional
 from tir_kernels.tuning import PANEL, CpuTuning
 
 Epilogue = Literal["store", "add", "silu_gate"]
@@ -20,7 +21,12 @@ PREFETCH_STEPS = 64
 
 
 def linear(
-    weight_shape: tuple[int, ...], dtype: str, width: int, epilogue: Epilogue, tuning: CpuTuning
+    weight_shape: tuple[int, ...],
+    dtype: str,
+    width: int,
+    epilogue: Epilogue,
+    has_bias: bool,
+    tuning: CpuTuning,
 ) -> PrimFunc:
     """out[rows, width] from x[rows, K] and a weight packed `[panels, K, PANEL]`.
 
@@ -47,6 +53,14 @@ def linear(
                 if epilogue == "add":
                     result[tile_row, half, i] += out[row, start + i]
                 out[row, start + i] = result[tile_row, half, i]
+
+    @T.inline
+    def add_bias(bias: Buffer, result: Buffer, tile_row: Expr, task: Expr) -> None:
+        gated = T.meta_var(epilogue == "silu_gate")
+        for half, i in T.grid(2, PANEL):
+            column: T.let = (task if gated else 2 * task + half) * PANEL + i
+            if column < width:
+                result[tile_row, half, i] += bias[column + (half * width if gated else 0)]
 
     @T.inline
     def multiply(
@@ -77,10 +91,11 @@ def linear(
                         result[row, half + part, whole] = acc[row, part, whole]
 
     @T.prim_func
-    def linear(x_: T.handle, weight_: T.handle, out_: T.handle) -> None:
+    def linear(x_: T.handle, weight_: T.handle, bias_: T.handle, out_: T.handle) -> None:
         rows = T.int64()
         x = T.match_buffer(x_, (rows, depth), "float32")
         weight = T.match_buffer(weight_, weight_shape, dtype)
+        bias = T.match_buffer(bias_, (2 * width if epilogue == "silu_gate" else width,), "float32")
         out = T.match_buffer(out_, (rows, width), "float32")
         for block in range(T.ceildiv(rows, ROW_BLOCK)):
             block_rows: T.let = T.min(rows - block * ROW_BLOCK, ROW_BLOCK)
@@ -98,6 +113,8 @@ def linear(
                             else:
                                 multiply(x, weight, result, first, height, task, tile_panels)
                     for row in range(count):
+                        if has_bias:
+                            add_bias(bias, result, row, task)
                         if epilogue == "silu_gate":
                             gate: T.let = result[row, 0, whole]
                             result[row, 0, whole] = (
@@ -110,4 +127,4 @@ def linear(
                                     out, first + row, (2 * task + half) * PANEL, result, row, half
                                 )
 
-    return linear
+    return with_optional(linear, bias=has_bias)

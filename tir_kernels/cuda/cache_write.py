@@ -5,11 +5,15 @@ from tvm.tirx import PrimFunc
 
 from tir_kernels.cuda.tiles import CHUNK
 from tir_kernels.layout import RUN, AttentionSpec
+from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, OFFSET
 
 
-def rope_and_write(spec: AttentionSpec) -> PrimFunc:
+def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
     """Stores rotated keys and plain values, and gives the rotated queries.
+
+    With `norm_eps`, heads are first RMS-normalized: queries by the first half of `norms`, keys by
+    the second.
 
     A block takes one head of 16 tokens, which in a prefill is one contiguous stretch of the cache.
     A thread takes 16 bytes from each half of a head.
@@ -21,6 +25,7 @@ def rope_and_write(spec: AttentionSpec) -> PrimFunc:
     @T.prim_func
     def rope_and_write(
         qkv_: T.handle,
+        norms_: T.handle,
         rotations_: T.handle,
         places_: T.handle,
         cache_: T.handle,
@@ -29,6 +34,7 @@ def rope_and_write(spec: AttentionSpec) -> PrimFunc:
     ) -> None:
         tokens, layers, blocks = T.int64(), T.int64(), T.int64()
         qkv = T.match_buffer(qkv_, (tokens, spec.qkv_width), dtype)
+        norms = T.match_buffer(norms_, (2 * dim,), "float32")
         rotations = T.match_buffer(rotations_, (tokens, dim), "float32")
         places = T.match_buffer(places_, (tokens, 3), "int32")
         cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
@@ -42,11 +48,26 @@ def rope_and_write(spec: AttentionSpec) -> PrimFunc:
         x = T.alloc_local((2, CHUNK), dtype)
         angles = T.alloc_local((2, CHUNK), "float32")
         if token < tokens:
-            block: T.let = T.int64(places[token, BLOCK])
-            offset: T.let = places[token, OFFSET]
             for side in T.unroll(2):
                 for i in T.vectorized(CHUNK):
                     x[side, i] = qkv[token, head * dim + side * half + first + i]
+        scale: T.float32 = 0.0
+        if norm_eps is not None:
+            squares = T.alloc_shared((RUN * row_threads,), "float32")
+            if token < tokens:
+                for i in T.unroll(2 * CHUNK):
+                    scale += T.float32(x[i // CHUNK, i % CHUNK]) * T.float32(
+                        x[i // CHUNK, i % CHUNK]
+                    )
+            squares[thread] = scale
+            T.cuda.cta_sync()
+            scale = 0.0
+            for other in T.unroll(row_threads):
+                scale += squares[thread // row_threads * row_threads + other]
+            scale = T.rsqrt(scale / dim + norm_eps)
+        if token < tokens:
+            block: T.let = T.int64(places[token, BLOCK])
+            offset: T.let = places[token, OFFSET]
             if head < first_value:
                 for part in T.unroll(4):
                     for i in T.vectorized(4):
@@ -56,6 +77,10 @@ def rope_and_write(spec: AttentionSpec) -> PrimFunc:
                 for i in T.unroll(CHUNK):
                     low: T.float32 = T.cast(x[0, i], "float32")
                     high: T.float32 = T.cast(x[1, i], "float32")
+                    if norm_eps is not None:
+                        weights: T.let = T.Select(head < first_key, 0, dim) + first + i
+                        low *= scale * norms[weights]
+                        high *= scale * norms[weights + half]
                     x[0, i] = T.cast(low * angles[0, i] - high * angles[1, i], dtype)
                     x[1, i] = T.cast(high * angles[0, i] + low * angles[1, i], dtype)
             for side in T.unroll(2):
@@ -77,4 +102,4 @@ def rope_and_write(spec: AttentionSpec) -> PrimFunc:
                                 layout.value_index(head - first_value, offset, start) + i,
                             ] = x[side, i]
 
-    return rope_and_write
+    return with_optional(rope_and_write, norms=norm_eps is not None)

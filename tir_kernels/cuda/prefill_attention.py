@@ -1,7 +1,7 @@
 """Causal attention for long spans of new tokens, on top of whatever the cache already holds."""
 
 from tvm.script import tirx as T
-from tvm.tirx import PrimFunc
+from tvm.tirx import Expr, PrimFunc
 
 from tir_kernels.cuda.tiles import WARP_ROWS, Pipeline, WarpSoftmax, pack, reciprocal
 from tir_kernels.layout import RUN, AttentionSpec
@@ -17,6 +17,13 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
     """A block takes one item and KV head, and each of its warps takes 16 rows."""
     layout, dtype, kv_heads = spec.layout, spec.layout.dtype, spec.num_kv_heads
     width = spec.num_heads * spec.head_dim
+
+    def needs_mask(item: Item, first_key: Expr) -> Expr:
+        """Most tiles are wholly visible to every query."""
+        is_late = first_key + tile.keys > item.visible_end(0)
+        if spec.window is None:
+            return is_late
+        return T.Or(is_late, first_key < item.visible_start(spec.window, item.num_queries - 1))
 
     @T.prim_func
     def prefill_attention(
@@ -49,7 +56,7 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
             for index in range(pipeline.num_tiles):
                 pipeline.advance(index)
                 warp.score(pipeline.keys, index % tile.stages, 0)
-                if pipeline.first_key(index + 1) > item.visible_end(0):
+                if needs_mask(item, pipeline.first_key(index)):
                     warp.mask(pipeline.first_key(index))
                 warp.softmax()
                 warp.accumulate(pipeline.values, index % tile.stages, 0)

@@ -153,13 +153,17 @@ class WarpSoftmax:
         self.values = T.alloc_local((2 * self.steps, 4), "float32")
         self.maximum = T.alloc_local((2,), "float32")
         self.total = T.alloc_local((2,), "float32")
-        self.visible_end = T.alloc_local((2,), "int32")
+        self.visible_start, self.visible_end = (T.alloc_local((2,), "int32") for _ in range(2))
 
     def row(self, half: Expr) -> Expr:
         return half * 8 + self.lane // 4
 
     def column(self, group: Expr) -> Expr:
         return group * 8 + self.lane % 4 * 2
+
+    def _hides(self, key: Expr, half: Expr) -> Expr:
+        is_late = key >= self.visible_end[half]
+        return T.Or(is_late, key < self.visible_start[half]) if self.spec.window else is_late
 
     @T.inline
     def start(self, q: Buffer, item: Item, kv_head: Expr, first_row: Expr) -> None:
@@ -177,6 +181,10 @@ class WarpSoftmax:
             self.maximum[half] = NO_MAXIMUM
             self.total[half] = 0.0
             self.visible_end[half] = item.visible_end(row // self.spec.group)
+            if self.spec.window is not None:
+                self.visible_start[half] = item.visible_start(
+                    self.spec.window, row // self.spec.group
+                )
 
     @T.inline
     def score(self, keys: Buffer, stage: Expr, offset: Expr) -> None:
@@ -202,7 +210,7 @@ class WarpSoftmax:
     def mask(self, first_key: Expr) -> None:
         for group in T.unroll(2 * self.runs):
             for i in T.unroll(4):
-                if first_key + self.column(group) + i % 2 >= self.visible_end[i // 2]:
+                if self._hides(first_key + self.column(group) + i % 2, i // 2):
                     self.scores[group, i] = -T.infinity("float32")
 
     @T.inline
