@@ -273,7 +273,7 @@ def test_grammars_constrain_the_output(new_llm, draft):
         "required": list(fields),
         "additionalProperties": False,
     }
-    pattern = r"(ab){3,9}-\d{3}"
+    pattern = "(ab){3,9}-[0-9]{3}"
     params = [
         SamplingParams(json_schema=schema, max_tokens=99, n=2),
         SamplingParams(regex=pattern, max_tokens=99, n=3),
@@ -282,7 +282,8 @@ def test_grammars_constrain_the_output(new_llm, draft):
     objects, matches, _ = new_llm(draft=draft).generate(["abab x", "abab y", "z"], params)
     for output in objects.outputs:
         assert list(json.loads(output.text)) == ["ok", "size"]
-    assert all(re.fullmatch(pattern, output.text) for output in matches.outputs)
+    for output in matches.outputs:
+        assert re.fullmatch(pattern, output.text), ascii(output.text)
     assert {output.finish_reason for output in objects.outputs + matches.outputs} == {"stop"}
 
 

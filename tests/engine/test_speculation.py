@@ -36,13 +36,16 @@ def test_a_good_draft_saves_steps_in_a_batch(new_llm, assert_greedy):
 
 def test_an_accepted_run_ends_at_the_end_token_or_the_limit(new_llm):
     llm, prompt = new_llm(draft=TINY), as_ids(prompts_of(10))
-    first, a, eos, *_ = tokens_of(llm.generate(prompt, greedy(6)))[0]
+    distinct = {"presence_penalty": 2}
+    first, a, eos, *_ = tokens_of(llm.generate(prompt, greedy(6, **distinct)))[0]
     assert eos not in (first, a)
     llm._engine.admission = dataclasses.replace(
         llm._engine.admission, eos_token_ids=frozenset([eos])
     )
     for limit, tokens, reason in [(6, [first, a, eos], "stop"), (2, [first, a], "length")]:
-        (output,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=limit))[0].outputs
+        (output,) = llm.generate(
+            prompt, SamplingParams(temperature=0, max_tokens=limit, **distinct)
+        )[0].outputs
         assert (output.token_ids, output.finish_reason) == (tokens, reason)
         assert output.text == llm._tokenizer.backend.decode([first, a])
 
