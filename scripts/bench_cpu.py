@@ -2,7 +2,10 @@
 
 import importlib.util
 import statistics
+import subprocess
+import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from benchmarking import Report, cpu_name, random_prompts, time_generation
 
 from mlc_paged import LLM, cli
 from mlc_paged.compiler.checkpoint import Checkpoint
+from mlc_paged.compiler.model_config import read_config
 from mlc_paged.errors import UserError
 from mlc_paged.options import DEFAULT_MODEL
 
@@ -35,24 +39,31 @@ class Arguments:
     """A JSON file for the results."""
 
 
+def peer_seconds(*arguments: object) -> list[float]:
+    time.sleep(1)  # our idle workers spin for a moment
+    command = [sys.executable, Path(__file__).with_name("peer_llama_cpp.py"), *arguments]
+    return list(map(float, subprocess.check_output(list(map(str, command)), text=True).split()))
+
+
 def main(args: Arguments) -> None:
     if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
         raise UserError("The peer is missing. Run: pip install llama-cpp-python gguf")
-    from peer_llama_cpp import LlamaCpp
+    from peer_llama_cpp import write_gguf
 
     llm, report = (
         LLM(args.model, target="cpu", enable_prefix_caching=False),
         Report(args.output, cpu_name()),
     )
     with tempfile.TemporaryDirectory() as scratch:
-        peer = LlamaCpp(Checkpoint(args.model), Path(scratch))
+        checkpoint, gguf = Checkpoint(args.model), Path(scratch, "f16.gguf")
+        write_gguf(checkpoint, read_config(checkpoint.raw_config), gguf)
         for name in args.cases:
             seqs, length = CASES[name]
             prompts, ours, theirs = random_prompts(seqs, length), [], []
             is_prefill = name.startswith("prefill")
             for _ in range(args.repeats):
                 timing = time_generation(llm, prompts, 1 if is_prefill else STEPS)
-                prefill_s, step_s = peer.seconds(prompts, 1 if is_prefill else STEPS)
+                prefill_s, step_s = peer_seconds(gguf, seqs, length, 1 if is_prefill else STEPS)
                 ours.append(length / timing.first_token_s if is_prefill else seqs / timing.step_s)
                 theirs.append(length / prefill_s if is_prefill else seqs / step_s)
             a, b = statistics.median(ours), statistics.median(theirs)

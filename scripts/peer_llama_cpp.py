@@ -1,23 +1,25 @@
-"""llama.cpp as the CPU peer.
+"""llama.cpp as the CPU peer: `peer_llama_cpp.py GGUF SEQUENCES LENGTH STEPS`.
 
-Needs `pip install llama-cpp-python gguf`, which compiles for this CPU.
+It is timed in a process of its own, away from our threads and libraries.
 """
 
 import os
+import sys
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import gguf
 import llama_cpp
 import numpy as np
 
-from mlc_paged.compiler.checkpoint import Checkpoint
-from mlc_paged.compiler.model_config import read_config
+if TYPE_CHECKING:
+    from mlc_paged.compiler.checkpoint import Checkpoint
+    from relax_models.config import LlamaConfig
 
 
-def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
+def write_gguf(checkpoint: "Checkpoint", config: "LlamaConfig", path: Path) -> None:
     """At f16, with no tokenizer."""
-    config = read_config(checkpoint.raw_config)
     writer = gguf.GGUFWriter(path, "llama")
     settings = {
         writer.add_vocab_size: config.vocab_size,
@@ -47,43 +49,44 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
     writer.close()
 
 
-class LlamaCpp:
-    def __init__(self, checkpoint: Checkpoint, scratch: Path) -> None:
-        write_gguf(checkpoint, scratch / "f16.gguf")
-        llama_cpp._logger.set_verbose(False)
-        llama_cpp.llama_backend_init()
-        self.model = llama_cpp.llama_model_load_from_file(
-            bytes(scratch / "f16.gguf"), llama_cpp.llama_model_default_params()
-        )
+def seconds(path: str, num_seqs: int, length: int, steps: int) -> tuple[float, float]:
+    """The time of the prefill, and of each decode step after it. It samples nothing."""
+    llama_cpp._logger.set_verbose(False)
+    llama_cpp.llama_backend_init()
+    model = llama_cpp.llama_model_load_from_file(
+        path.encode(), llama_cpp.llama_model_default_params()
+    )
+    prompts = np.random.default_rng(0).integers(100, 20_000, (num_seqs, length))
+    params = llama_cpp.llama_context_default_params()
+    params.n_seq_max, params.n_ctx, params.n_batch = (
+        len(prompts),
+        len(prompts) * (length + steps),
+        max(length, 512),
+    )
+    params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
+    context = llama_cpp.llama_init_from_model(model, params)
+    batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
 
-    def seconds(self, prompts: list[list[int]], steps: int) -> tuple[float, float]:
-        """The time of the prefill, and of each decode step after it. It samples nothing."""
-        length = len(prompts[0])
-        params = llama_cpp.llama_context_default_params()
-        params.n_seq_max, params.n_ctx, params.n_batch = (
-            len(prompts),
-            len(prompts) * (length + steps),
-            max(length, 512),
-        )
-        params.n_threads = params.n_threads_batch = len(os.sched_getaffinity(0))
-        context = llama_cpp.llama_init_from_model(self.model, params)
-        batch = llama_cpp.llama_batch_init(params.n_batch, 0, 1)
+    def timed(places: list[tuple[int, int]]) -> float:
+        batch.n_tokens = len(places)
+        for row, (seq, position) in enumerate(places):
+            batch.token[row], batch.pos[row] = prompts[seq][position % length], position
+            batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
+            batch.logits[row] = position >= length - 1
+        started = time.perf_counter()
+        if llama_cpp.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+        llama_cpp.llama_synchronize(context)
+        return time.perf_counter() - started
 
-        def timed(places: list[tuple[int, int]]) -> float:
-            batch.n_tokens = len(places)
-            for row, (seq, position) in enumerate(places):
-                batch.token[row], batch.pos[row] = prompts[seq][position % length], position
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
-                batch.logits[row] = position >= length - 1
-            started = time.perf_counter()
-            if llama_cpp.llama_decode(context, batch):
-                raise RuntimeError("llama_decode failed")
-            llama_cpp.llama_synchronize(context)
-            return time.perf_counter() - started
+    seqs = range(len(prompts))
+    prefill = sum(timed([(seq, position) for position in range(length)]) for seq in seqs)
+    decode = sum(timed([(seq, length + step) for seq in seqs]) for step in range(steps))
+    llama_cpp.llama_batch_free(batch)
+    llama_cpp.llama_free(context)
+    return prefill, decode / steps
 
-        seqs = range(len(prompts))
-        prefill = sum(timed([(seq, position) for position in range(length)]) for seq in seqs)
-        decode = sum(timed([(seq, length + step) for seq in seqs]) for step in range(steps))
-        llama_cpp.llama_batch_free(batch)
-        llama_cpp.llama_free(context)
-        return prefill, decode / steps
+
+if __name__ == "__main__":
+    runs = [seconds(sys.argv[1], *map(int, sys.argv[2:])) for _ in range(2)]  # the first warms up
+    print(*runs[-1])

@@ -55,6 +55,11 @@ def runtime_function(name: str) -> Any:
     return tvm_ffi.get_global_func(f"runtime.{name}")
 
 
+def num_threads() -> int:
+    cores, asked = len(os.sched_getaffinity(0)), os.environ.get("TVM_NUM_THREADS", "")
+    return min(int(asked) or cores, cores) if asked.isdecimal() else cores
+
+
 def view(tensor: Tensor, shape: Sequence[int], start: int = 0) -> Tensor:
     """Part of a tensor in another shape, from an element on a 64-byte boundary."""
     offset = start * tensor.dtype.itemsize
@@ -94,10 +99,11 @@ class Device:
 
     def prepare_thread(self) -> None:
         """TVM has workers for each calling thread, by default on half an x86's cores."""
-        if self.on_gpu or "TVM_NUM_THREADS" in os.environ or vars(_this_thread):
+        if self.on_gpu or vars(_this_thread):
             return
         cores = [str(core) for core in sorted(os.sched_getaffinity(0))]
-        runtime_function("config_threadpool")(_THREADS_SHARE_CORES, len(cores), cores)
+        # Left to itself, TVM would also pin them to the first cores, whoever else runs there.
+        runtime_function("config_threadpool")(_THREADS_SHARE_CORES, num_threads(), cores)
         _this_thread.prepared = True
 
     def memory(self) -> tuple[int, int]:

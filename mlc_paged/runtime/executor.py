@@ -1,14 +1,13 @@
 """Runs the engine's steps: a forward pass and the sampling of its logits, on the device."""
 
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
 
 from mlc_paged.artifact import recompile_command
 from mlc_paged.errors import UserError
-from mlc_paged.runtime.device import Tensor, view
+from mlc_paged.runtime.device import Tensor, num_threads, view
 from mlc_paged.runtime.loading import weight_bytes
 from mlc_paged.runtime.model import CompiledModel
 from mlc_paged.runtime.packing import SAMPLE_FIELDS, Shape, pack
@@ -70,7 +69,7 @@ class Executor:
         if self.device.on_gpu:
             return 128
         return (
-            min(3 * len(os.sched_getaffinity(0)), 24)
+            min(3 * num_threads(), 24)
             * np.dtype(self.models[TARGET].metadata["dtype"]).itemsize
             / 2
         )

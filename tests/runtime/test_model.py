@@ -1,7 +1,9 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from mlc_paged import CompiledModel
@@ -92,8 +94,6 @@ def test_dummy_weights_are_normal_and_run(machine):
 
 
 def test_temporaries_do_not_pile_up_over_token_counts(cpu_model):
-    import psutil
-
     def prefill(length):
         random_sequences(cpu_model, 1, length).run("evaluate_multi_query", length)
 
@@ -104,16 +104,17 @@ def test_temporaries_do_not_pile_up_over_token_counts(cpu_model):
     assert psutil.Process().memory_info().rss - before < 40e6
 
 
-def test_every_calling_thread_uses_every_core(cpu_model, monkeypatch):
-    import os
+@pytest.mark.parametrize("setting", ["", "1"])
+def test_every_calling_thread_uses_every_core_unless_told(cpu_model, monkeypatch, setting):
+    cores = os.sched_getaffinity(0)
 
     def count():
         random_sequences(cpu_model, 1).run("prefill", 3)
-        return runtime_function("NumThreads")()
+        return runtime_function("NumThreads")(), os.sched_getaffinity(0)
 
-    monkeypatch.delenv("TVM_NUM_THREADS", raising=False)
+    monkeypatch.setenv("TVM_NUM_THREADS", setting)
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(count).result() == len(os.sched_getaffinity(0))
+        assert pool.submit(count).result() == (int(setting or len(cores)), cores)
 
 
 GOOD = {
