@@ -163,6 +163,11 @@ def _plain_messages(messages: Any) -> list[dict[str, Any]]:
                 f"messages[{number}] needs a role, and content that is a string or a list of "
                 "text parts."
             )
+        if not re.fullmatch("[a-z_]+", message["role"]):  # a template would print it as it is
+            raise UserError(
+                f"messages[{number}] has the role {message['role'][:40]!r}. Use one like "
+                "system, user or assistant."
+            )
         plain.append({**message, "content": content})
     return plain
 

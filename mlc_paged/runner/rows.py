@@ -19,9 +19,14 @@ _SETTINGS = {field.name for field in dataclasses.fields(SamplingParams)}
 log = logging.getLogger(__name__)
 
 
+def _number(text: str) -> float:
+    """Data frames write token ids as 12.0."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
 def _parse_row(line: str) -> dict[str, Any]:
     try:
-        row = json.loads(line, object_pairs_hook=unique_keys)
+        row = json.loads(line, object_pairs_hook=unique_keys, parse_float=_number)
     except json.JSONDecodeError as error:
         raise UserError(
             f"Not JSON ({error.msg}, column {error.colno}). Write one whole JSON object on "

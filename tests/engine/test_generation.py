@@ -407,6 +407,7 @@ def test_bad_settings_are_refused_by_name(settings):
         ({"prompt_token_ids": [5] * 1024}, {}, "max_seq_len"),
         ({"messages": []}, {}, "at least one message"),
         ({"messages": [{"role": "user"}]}, {}, "content"),
+        ({"messages": [{"role": "User", "content": "a"}]}, {}, "role 'User'"),
         ("a", {"logit_bias": {258: 1}}, "258 in logit_bias"),
         ("a", {"regex": "("}, "regex"),
         ("a", {"json_schema": "{"}, "json_schema"),

@@ -95,6 +95,12 @@ def test_files_are_read_as_people_save_them(tmp_path, text):
     assert list(rows.read_rows(tmp_path / "in").values()) == ROWS
 
 
+def test_token_ids_may_be_written_with_a_point(tmp_path):
+    (tmp_path / "in").write_text('{"prompt_token_ids": [5.0, 6.5], "score": NaN}')
+    (row,) = rows.read_rows(tmp_path / "in").values()
+    assert repr(row["prompt_token_ids"]) == "[5, 6.5]"
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
