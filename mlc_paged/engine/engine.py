@@ -41,12 +41,8 @@ class Engine:
         admission: Admission,
         drafter: Drafter | None,
     ) -> None:
-        self.executor, self.scheduler, self.admission, self.drafter = (
-            executor,
-            scheduler,
-            admission,
-            drafter,
-        )
+        self.executor, self.scheduler = executor, scheduler
+        self.admission, self.drafter = admission, drafter
         self.overlap = executor.device.on_gpu
         self._choices: dict[int, dict[int, Sequence]] = {}  # by request and index
         self._searches: dict[int, beams.BeamSearch] = {}

@@ -32,9 +32,8 @@ class Schedule:
     tokens_left: int
     extra_samples_left: int  # beyond one for each sequence
     chunks: list[Chunk] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # (source, destination), to run first
+    # (source, destination) blocks, to copy before the step
+    copies: list[tuple[int, int]] = field(default_factory=list)
 
 
 class Scheduler:

@@ -102,7 +102,8 @@ class Tokenizer:
 
     def warm_up(self) -> None:
         """Loads now what the first requests would otherwise wait for."""
-        _ = self.templates, self._longest_token
+        if self.exists:
+            _ = self.templates, self._longest_token
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -150,6 +150,9 @@ class Service:
         body, tokenizer, limit = kind.parse(data), self.client.tokenizer, self.client.max_length
         self._require_model(body.model)
         params = body.params()
+        is_scored = params.logprobs is not None or params.prompt_logprobs is not None
+        if params.stop_strings or is_scored or (isinstance(body, CompletionBody) and body.echo):
+            tokenizer.require()
         if isinstance(body, ChatBody):
             prompts = [
                 tokenizer.encode_chat([message.plain() for message in body.messages], limit)[1]

@@ -65,21 +65,10 @@ class Reply(ABC):
             async for pieces in self.call.pieces():
                 events = []
                 for piece in pieces:
-                    if (
-                        piece.text
-                        or piece.logprobs
-                        or piece.finish_reason
-                        or piece.choice not in started
-                    ):
-                        events.append(
-                            _event(
-                                header
-                                | {"choices": [self._choice(piece, piece.choice not in started)]}
-                            )
-                        )
-                        started.add(piece.choice)
-                if events:
-                    yield "".join(events)
+                    choice = self._choice(piece, is_first=piece.choice not in started)
+                    events.append(_event(header | {"choices": [choice]}))
+                    started.add(piece.choice)
+                yield "".join(events)
             if with_usage:
                 yield _event(header | {"choices": [], "usage": self._usage()})
         except ApiError as error:

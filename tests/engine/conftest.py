@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
 
-from mlc_paged import LLM
+from mlc_paged import LLM, SamplingParams
 from tests import reference
 from tests.checkpoints import TINY, artifact_for
+
+
+def greedy(count, **options):
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **options)
 
 
 def prompts_of(*lengths, seed=0):

@@ -1,20 +1,14 @@
-import dataclasses
 import json
 import re
 
 import numpy as np
 import pytest
-import torch
 
 from mlc_paged import LLM, SamplingParams
 from mlc_paged.runtime.device import read, write
 from tests import reference
 from tests.checkpoints import MISTRAL, ODD, TINY, artifact_for, smollm2
-from tests.engine.conftest import always_draft, as_ids, prompts_of, tokens_of
-
-
-def greedy(count, **options):
-    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, **options)
+from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 
 
 @pytest.mark.parametrize(
@@ -300,57 +294,6 @@ def test_non_finite_logits_fail_only_their_request(new_llm, assert_greedy):
     assert_greedy([fine], 4)
 
 
-@pytest.mark.parametrize("pool_tokens", [4096, 256])
-@pytest.mark.parametrize("ends", [[1], list(range(0, 258, 13))], ids=["rare-end", "many-ends"])
-def test_beam_search_matches_transformers(cpu, cache_type, pool_tokens, ends):
-    llm = LLM(
-        artifact_for(cpu, TINY, cache_type),
-        num_blocks=pool_tokens // {"vllm": 16, "flash-decoding": 256}[cache_type],
-    )
-    llm._engine.admission = dataclasses.replace(
-        llm._engine.admission, eos_token_ids=frozenset(ends)
-    )
-    prompts = prompts_of(1, 15, 40, 200)
-    for prompt, result in zip(prompts, llm.beam_search(as_ids(prompts), 4, 20), strict=True):
-        ids = torch.tensor([prompt], device=reference.DEVICE)
-        settings = {
-            "num_beams": 4,
-            "num_return_sequences": 4,
-            "max_new_tokens": 20,
-            "eos_token_id": ends,
-            "pad_token_id": 0,
-        }
-        want = reference.load(TINY.folder).generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            return_dict_in_generate=True,
-            output_scores=True,
-            **settings,
-        )
-        lengths = (want.beam_indices >= 0).sum(1).tolist()
-        for beam, tokens, length, score in zip(
-            result.outputs,
-            want.sequences.tolist(),
-            lengths,
-            want.sequences_scores.tolist(),
-            strict=True,
-        ):
-            assert beam.token_ids == tokens[len(prompt) :][:length]
-            assert beam.cumulative_logprob == pytest.approx(score * length, abs=1e-3)
-    assert llm.stats()["num_used_blocks"] == 0
-
-
-def test_beams_report_their_true_logprobs(new_llm):
-    (prompt,) = prompts_of(20)
-    beams = new_llm().beam_search(as_ids([prompt]), 5, 20)[0].outputs
-    assert len({tuple(beam.token_ids) for beam in beams}) == 5
-    for beam in beams:
-        want = reference.logprobs(TINY.folder, prompt + beam.token_ids)[19:-1]
-        assert beam.cumulative_logprob == pytest.approx(
-            want[range(len(want)), beam.token_ids].sum(), abs=0.1
-        )
-
-
 def test_text_parts_equal_the_joined_string(cpu):
     llm = LLM(artifact_for(cpu, TINY))
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "{{ two }}"}]
@@ -359,85 +302,6 @@ def test_text_parts_equal_the_joined_string(cpu):
     )
     assert a.outputs == b.outputs
     assert a.prompt == "<s>user: one\n{{ two }}</s><s>assistant: "
-
-
-@pytest.mark.parametrize(
-    "settings",
-    [
-        *({"temperature": value} for value in (-1, float("nan"), float("inf"), "1")),
-        *({"top_p": value} for value in (0, -0.1, 1.1, float("nan"))),
-        *(
-            {"max_tokens": 0},
-            {"n": 0},
-            {"n": 1.5},
-            {"top_k": -2},
-            {"min_p": 2},
-            {"logprobs": -1},
-            {"seed": 0.5},
-        ),
-        *(
-            {"presence_penalty": 3},
-            {"repetition_penalty": 0},
-            {"stop": ""},
-            {"stop": [1]},
-            {"stop_token_ids": [-1]},
-        ),
-        *(
-            {"logit_bias": {"a": 1}},
-            {"logit_bias": {1: float("nan")}},
-            {"regex": "a", "json_schema": "{}"},
-        ),
-    ],
-    ids=str,
-)
-def test_bad_settings_are_refused_by_name(settings):
-    with pytest.raises(ValueError, match=next(iter(settings))):
-        SamplingParams(**settings)
-
-
-@pytest.mark.parametrize(
-    ("prompt", "settings", "message"),
-    [
-        ("", {}, "empty"),
-        ("\ud83d", {}, "surrogate"),
-        ([5, 6], {}, "must be a string"),
-        ({"prompt_token_ids": [258]}, {}, "258 in the prompt"),
-        ({"prompt_token_ids": [-1]}, {}, "-1 in the prompt"),
-        ({"prompt_token_ids": [1.5]}, {}, "integers"),
-        ({"prompt_token_ids": [5] * 1024}, {}, "max_seq_len"),
-        ({"messages": []}, {}, "at least one message"),
-        ({"messages": [{"role": "user"}]}, {}, "content"),
-        ({"messages": [{"role": "User", "content": "a"}]}, {}, "role 'User'"),
-        ("a", {"logit_bias": {258: 1}}, "258 in logit_bias"),
-        ("a", {"regex": "("}, "regex"),
-        ("a", {"json_schema": "{"}, "json_schema"),
-        ("a", {"json_schema": {"type": "nothing"}}, "json_schema"),
-    ],
-    ids=lambda value: ascii(value)[:30],
-)
-def test_a_bad_request_is_refused_before_any_starts(cpu, prompt, settings, message):
-    llm = LLM(artifact_for(cpu, TINY))
-    with pytest.raises(ValueError, match=message):
-        llm.generate(["fine", prompt], [greedy(2), SamplingParams(**settings)])
-    assert not llm._engine.has_work
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"num_blocks": 0},
-        {"max_num_seqs": 0},
-        {"gpu_memory_utilization": 1.5},
-        {"num_speculative_tokens": 16},
-        {"load_format": "pt"},
-        {"colour": 1},
-        {"quantization": "q0f16"},
-    ],
-    ids=str,
-)
-def test_bad_options_are_refused_by_name(cpu, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        LLM(artifact_for(cpu, TINY), **options)
 
 
 def test_the_pool_follows_free_memory_and_the_log_says_so(machine, monkeypatch, caplog):

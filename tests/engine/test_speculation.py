@@ -10,8 +10,7 @@ from mlc_paged import LLM, SamplingParams
 from mlc_paged.artifact import Manifest
 from tests import reference
 from tests.checkpoints import ODD, TINY, artifact_for
-from tests.engine.conftest import always_draft, as_ids, prompts_of, tokens_of
-from tests.engine.test_generation import greedy
+from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 
 
 @pytest.mark.parametrize(

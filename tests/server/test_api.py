@@ -381,3 +381,12 @@ def test_smollm2_chats_with_a_draft(cpu):
         )
         assert re.search("capital of France is Paris", reply.choices[0].message.content)
         assert server.metrics()["draft_accepted_tokens_total"] > 0
+
+
+def test_an_artifact_with_no_tokenizer_serves_token_ids(cpu):
+    with serving(cpu.folder / artifact_for(cpu, TINY).name, "--load_format", "dummy") as server:
+        status, text = server.fetch("/v1/completions", {"prompt": [5, 6], "ignore_eos": True})
+        assert (status, json.loads(text)["usage"]["completion_tokens"]) == (200, 16)
+        for body in ({"prompt": "a"}, {"prompt": [5], "logprobs": 1, "stream": True}):
+            status, text = server.fetch("/v1/completions", body)
+            assert (status, "no tokenizer" in text) == (400, True)
