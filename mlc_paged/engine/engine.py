@@ -237,7 +237,8 @@ class Engine:
             if delta.finish_reason:
                 break
         if seq.sampler.grammar and seq.sampler.grammar.error:
-            return self._fail(seq.request, f"The grammar failed: {seq.sampler.grammar.error}")
+            error = f"The json_schema or regex cannot be followed: {seq.sampler.grammar.error}"
+            return self._fail(seq.request, error, is_requests_fault=True)
         if seq.sampler.num_logprobs >= 0:
             delta.logprobs = [results.logprobs(i) for i in share.picked[: len(delta.token_ids)]]
         self._num_generated += len(delta.token_ids)
@@ -281,13 +282,22 @@ class Engine:
         self._num_generated += len(survivors)
         return [] if survivors else self._searches.pop(beam.request.id).results()
 
-    def _fail(self, request: Request, error: str) -> list[Delta]:
+    def _fail(self, request: Request, error: str, is_requests_fault: bool = False) -> list[Delta]:
         """Ends every choice that is not yet finished."""
         choices = self._choices.get(request.id, {})
         all_open = request.is_beam_search or any(seq.num_unforked for seq in choices.values())
         indices = list(range(request.params.n) if all_open else choices)
         self.cancel(request.id)
-        return [Delta(request.id, index, finish_reason="error", error=error) for index in indices]
+        return [
+            Delta(
+                request.id,
+                index,
+                finish_reason="error",
+                error=error,
+                is_requests_fault=is_requests_fault,
+            )
+            for index in indices
+        ]
 
     def _retire(self, seq: Sequence) -> None:
         seq.is_done = True

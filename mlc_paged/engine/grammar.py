@@ -65,8 +65,10 @@ class GrammarCompiler:
             matcher = LLMatcher(self._tokenizer.byte_vocabulary, source, log_level=0)
         except ValueError as error:
             raise UserError(f"Cannot use this {name}: {error}") from None
+        grammar = Grammar(matcher)
+        _ = grammar.mask  # often the costliest, so it is made here and not in a step
         if matcher.is_error():
             raise UserError(
                 f"Cannot use this {name}: {' '.join(matcher.get_error().split())[:500]}"
             )
-        return Grammar(matcher)
+        return grammar

@@ -30,6 +30,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_token: int | None = None  # the last of `token_ids`, if it ended the choice
     error: str | None = None
+    is_requests_fault: bool = False  # of `error`
     cumulative_logprob: float | None = None  # of a beam
     # The first delta of choice 0 also tells of the prompt.
     num_cached_tokens: int | None = None

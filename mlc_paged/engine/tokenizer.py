@@ -1,5 +1,6 @@
 """Text and conversations into token ids."""
 
+import contextlib
 import copy
 import functools
 import re
@@ -100,10 +101,13 @@ class Tokenizer:
             ids += self._spell(part) if number % 2 else self.encode(part, add_special_tokens=False)
         return "".join(parts), ids
 
-    def warm_up(self) -> None:
-        """Loads now what the first requests would otherwise wait for."""
+    def warm_up(self, for_prompts: bool) -> None:
+        """Loads now what would otherwise hold the GIL in the middle of serving."""
         if self.exists:
-            _ = self.templates, self._longest_token
+            with contextlib.suppress(ValueError):  # then the requests that need it are refused
+                _ = self.byte_vocabulary
+            if for_prompts:
+                _ = self.templates, self._longest_token
 
     @functools.cached_property
     def _longest_token(self) -> int:

@@ -93,7 +93,7 @@ class Call:
         if choice not in self.open_choices:
             return
         if delta.error:
-            return self.abort(ApiError(500, delta.error))
+            return self.abort(ApiError(400 if delta.is_requests_fault else 500, delta.error))
         if choice not in self._streams:
             self._streams[choice] = TextStream(self.client.tokenizer, self.requests[prompt])
         stream = self._streams[choice]

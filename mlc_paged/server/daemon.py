@@ -61,7 +61,7 @@ def serve(
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.closing(EngineClient(artifact, engine, options.max_queue_size)) as client:
-        client.tokenizer.warm_up()  # while the engine loads
+        client.tokenizer.warm_up(for_prompts=True)  # while the engine loads
         client.wait_until_ready()
         gc.freeze()
         app = make_app(Service(client, names, api_key))

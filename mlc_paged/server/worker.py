@@ -109,7 +109,9 @@ def main(connection: Connection, artifact: Path, options: EngineOptions) -> None
     from mlc_paged.engine.start import start_engine
 
     try:
-        engine = start_engine(artifact, Tokenizer(artifact), options)
+        tokenizer = Tokenizer(artifact)
+        tokenizer.warm_up(for_prompts=False)
+        engine = start_engine(artifact, tokenizer, options)
     except UserError as error:
         connection.send(error)
         return

@@ -244,6 +244,13 @@ BAD_COMPLETIONS = [
     (b'{"prompt": "a", "temperature": NaN}', "temperature"),
     (b'{"prompt": "\\ud83d"}', "surrogate"),
     (b'{"prompt": "a", "regex": "\\ud83d"}', "regex"),
+    (
+        {
+            "prompt": "a",
+            "json_schema": {"type": "object", "properties": {f"k{i}": {} for i in range(2500)}},
+        },
+        "json_schema",
+    ),
     ({}, "prompt"),
     ({"prompt": ""}, "empty"),
     ({"prompt": []}, "prompt"),
