@@ -1,10 +1,21 @@
 """The error that users can act on."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
 class UserError(ValueError):
     """Bad input or an unsuitable machine. The message names the cause and the remedy."""
+
+
+@contextlib.contextmanager
+def blaming(place: str) -> Iterator[None]:
+    """Puts `place` before the message of any bad input met inside."""
+    try:
+        yield
+    except ValueError as error:
+        raise UserError(f"{place}: {error}") from None
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

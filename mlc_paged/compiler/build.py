@@ -3,12 +3,10 @@
 TVM and transformers take seconds to import, so they are imported only where work is due.
 """
 
-import contextlib
 import importlib.metadata
 import json
 import logging
 import time
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from importlib import resources
 from pathlib import Path
@@ -18,7 +16,7 @@ from mlc_paged.artifact import Library, Manifest, Part, Recipe, digest, is_artif
 from mlc_paged.compiler import convert, model_config, tensor_checks
 from mlc_paged.compiler.checkpoint import TOKENIZER_EXTRAS, TOKENIZER_FILES, Checkpoint
 from mlc_paged.compiler.folder import Update, choose_folder, manifest_in, updating
-from mlc_paged.errors import UserError
+from mlc_paged.errors import UserError, blaming
 from mlc_paged.options import DEFAULT_CACHE_TYPE, BuildOptions, check_options_match
 from mlc_paged.target import Target
 from relax_models.config import LlamaConfig
@@ -45,14 +43,6 @@ def build(model: str, options: BuildOptions) -> Path:
         ) from None
 
 
-@contextlib.contextmanager
-def _about(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"Cannot build {checkpoint.model}: {error}") from None
-
-
 def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildOptions) -> str:
     if options.quantization != "auto":
         if target.on_gpu and DTYPES[options.quantization] == "float32":
@@ -76,7 +66,7 @@ def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildO
 def _read_recipe(
     checkpoint: Checkpoint, target: Target, quantization: str, options: BuildOptions
 ) -> Recipe:
-    with _about(checkpoint):
+    with blaming(f"Cannot build {checkpoint.model}"):
         config = model_config.read_config(checkpoint.raw_config)
         model_config.check_kernels_fit(config, target.on_gpu)
     if options.max_seq_len and options.max_seq_len > config.max_seq_len:
@@ -146,7 +136,7 @@ def _build_checkpoint(checkpoint: Checkpoint, target: Target, options: BuildOpti
     recipe = recipe or _read_recipe(checkpoint, target, quantization, options)
     if not options.build_model_only:
         checkpoint.fetch_weights()
-        with _about(checkpoint):
+        with blaming(f"Cannot build {checkpoint.model}"):
             tensor_checks.check_tensors(checkpoint, _weight_plan(recipe))
         config_key = _config_key(checkpoint, suffix)  # the weights may only now have come
 

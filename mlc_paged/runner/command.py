@@ -15,7 +15,7 @@ from mlc_paged import cli
 from mlc_paged.artifact import Manifest
 from mlc_paged.engine.outputs import RequestOutput
 from mlc_paged.engine.params import SamplingParams
-from mlc_paged.errors import UserError
+from mlc_paged.errors import UserError, blaming
 from mlc_paged.llm import LLM
 from mlc_paged.options import DEFAULT_MODEL, BuildOptions, EngineOptions
 from mlc_paged.runner import rows
@@ -110,7 +110,7 @@ def run(args: Arguments) -> None:
     llm = LLM(args.artifact or args.model, **asdict(args.engine), **asdict(args.build))
     params, jobs = args.sampling, []
     for place, row in (inputs or _examples(llm)).items():
-        with rows.blaming(place):
+        with blaming(place):
             jobs.append(llm._prepare(row, params))
 
     started, kept, num_failed = time.monotonic(), {}, 0

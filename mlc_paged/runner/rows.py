@@ -11,7 +11,7 @@ from typing import Any
 
 from mlc_paged.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from mlc_paged.engine.params import SamplingParams
-from mlc_paged.errors import UserError, unique_keys
+from mlc_paged.errors import UserError, blaming, unique_keys
 
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
 _SETTINGS = {field.name for field in dataclasses.fields(SamplingParams)}
@@ -41,14 +41,6 @@ def _parse_row(line: str) -> dict[str, Any]:
     if settings := sorted(_SETTINGS & row.keys()):
         raise UserError(f"{settings[0]} cannot be set for one row. Give --{settings[0]} for all.")
     return row
-
-
-@contextlib.contextmanager
-def blaming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise UserError(f"{place}: {error}") from None
 
 
 def read_rows(path: Path) -> dict[str, dict[str, Any]]:
