@@ -148,7 +148,15 @@ class ServerOptions:
     """The model's name in requests. By default as it is given here."""
     max_queue_size: int = 2048
     """How many choices may wait beyond those that run. Further requests get 429."""
+    replicas: int | None = None
+    """Run this many engines as Ray Serve replicas, one GPU each on CUDA. Needs the ray extra."""
+    ray_address: str | None = None
+    """The Ray cluster for --replicas. By default a local one starts, on loopback."""
 
     def __post_init__(self) -> None:
         check_integer("port", self.port, 0, 65535)
         check_integer("max_queue_size", self.max_queue_size, 0)
+        if self.replicas is not None:
+            check_integer("replicas", self.replicas, 1, 1024)
+        elif self.ray_address is not None:
+            raise UserError("--ray_address needs --replicas, the number of engines to run there.")
