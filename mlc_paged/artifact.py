@@ -54,6 +54,7 @@ class Part:
 class Library(Part):
     arch: str
     tvm_version: str
+    tuning: dict[str, dict[str, int]] = field(default_factory=dict)  # the entries of --tuning
 
     @property
     def file(self) -> str:

@@ -17,6 +17,13 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CACHE_TYPE = "vllm"
 NGRAM = "ngram"
 
+Quantization = Literal[
+    "auto",
+    "q0f32", "q0f16", "q0bf16",
+    "q8f32_1", "q8f16_1", "q8bf16_1",
+    "q4f32_1", "q4f16_1", "q4bf16_1",
+]  # fmt: skip
+
 
 def check_integer(name: str, value: Any, least: int, most: int | None = None) -> None:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -56,10 +63,13 @@ class BuildOptions:
     """Deprecated: the same as --paged_kv_cache_type vllm."""
     target: str = "auto"
     """auto, cpu, cuda, or a form like cuda:sm_90a to cross-compile with no GPU present."""
-    quantization: Literal["auto", "q0f32", "q0f16", "q0bf16"] = "auto"
-    """The precision of the weights and the cache. auto keeps the checkpoint's."""
-    kv_cache_dtype: Literal["auto"] = "auto"
-    """auto stores keys and values in the precision of the weights."""
+    quantization: Quantization = "auto"
+    """q0 keeps 16 or 32 bits, and q4 and q8 quantize the weights. The rest of the name is the
+    precision of the cache and of CUDA's arithmetic. auto keeps the checkpoint's."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """fp8 stores keys and values in 8 bits, and auto in the precision that --quantization names."""
+    tuning: Path | None = None
+    """A file from scripts/tune.py, with kernel sizes for this machine."""
     max_seq_len: int | None = None
     """The most tokens in one sequence. By default the model's own limit."""
     artifact_path: Path = Path("dist")

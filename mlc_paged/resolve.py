@@ -5,14 +5,25 @@ import os
 from pathlib import Path
 from typing import Any
 
-from mlc_paged.artifact import Manifest, is_artifact
+from mlc_paged.artifact import Manifest, is_artifact, recompile_command
+from mlc_paged.errors import UserError
+from mlc_paged.target import Target
 from mlc_paged.options import NGRAM, BuildOptions, EngineOptions, check_options_match
 
 
 def _find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path:
     path = Path(model).expanduser()
     if is_artifact(path):
-        check_options_match(path, Manifest.read(path).recipe, options)
+        manifest = Manifest.read(path)
+        check_options_match(path, manifest.recipe, options)
+        if options.tuning and manifest.library:
+            from mlc_paged.compiler.tuning_file import read_tuning
+
+            if read_tuning(options.tuning, Target(manifest.library.arch)) != manifest.library.tuning:
+                raise UserError(
+                    f"{path} was built with another --tuning. Recompile it: "
+                    f"{recompile_command(path)} --tuning FILE"
+                )
         return path
     from mlc_paged.compiler.build import build
 
@@ -32,6 +43,7 @@ def resolve_models(
             "target": recipe.device,
             "paged_kv_cache_type": recipe.paged_kv_cache_type,
             "revision": None,
+            "tuning": None,
             "max_seq_len": None,
         }
         draft = _find_or_build(engine.draft, dataclasses.replace(build, **alike))

@@ -71,6 +71,11 @@ class Target:
     def device(self) -> str:
         return "cuda" if self.on_gpu else "cpu"
 
+    @property
+    def capability(self) -> int:
+        """Of a GPU, as in `sm_90`."""
+        return int(self.arch[3:].rstrip("af"))
+
     @classmethod
     def parse(cls, text: str) -> "Target":
         """Resolves a `--target` value on this machine."""
@@ -104,7 +109,7 @@ class Target:
         capability = gpu_capability()
         if capability is None:
             return NO_GPU
-        built = int(self.arch[3:].rstrip("af"))
+        built = self.capability
         later_in_family = built // 10 == capability // 10 and built < capability
         if built == capability or (later_in_family and not self.arch.endswith("a")):
             return None

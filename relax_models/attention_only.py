@@ -1,7 +1,7 @@
 """A module of one attention layer's steps, each a function of its own, for tests and benchmarks.
 
     q = write(qkv, positions, frequencies, slot_mapping, cache, layer)
-    plan = plan_KIND(seq_lens, block_tables, query_lens, num_tokens, num_tasks, min_keys)
+    plan = plan_KIND(seq_lens, block_tables, query_lens, num_tokens, *splitting)
     attend_KIND(q, cache, layer, block_tables, out, *plan)
     copy_blocks(cache, pairs)
 
@@ -9,12 +9,13 @@ KIND is `decode`, `multi_query` or `prefill`. The functions emit exactly what a 
 that the splitting is an argument.
 """
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import fields, replace
 
 from tvm import IRModule, relax
 
 from relax_models.ops import AttentionPlan, Ops, sizes, tensor
-from tir_kernels.tuning import Splitting
+from tir_kernels.knobs import Splitting
 
 KINDS = ("decode", "multi_query", "prefill")
 
@@ -33,14 +34,13 @@ def _add_write(ops: Ops) -> None:
 
 
 def _add_plan(ops: Ops, kind: str, window: int | None) -> AttentionPlan:
-    seqs, width, tokens, num_tasks, min_keys = sizes(
-        "seqs", "width", "tokens", "num_tasks", "min_keys"
-    )
+    seqs, width, tokens = sizes("seqs", "width", "tokens")
+    splitting = sizes(*(field.name for field in fields(Splitting)))
     seq_lens, query_lens = tensor("seq_lens", [seqs]), tensor("query_lens", [seqs])
     tables = tensor("block_tables", [seqs, width])
-    ops.tuning = replace(ops.tuning, splitting=Splitting(num_tasks, min_keys))
+    ops.splitting = Splitting(*splitting)
     with ops.builder.function(
-        f"plan_{kind}", [seq_lens, tables, query_lens, tokens, num_tasks, min_keys], pure=False
+        f"plan_{kind}", [seq_lens, tables, query_lens, tokens, *splitting], pure=False
     ):
         if kind == "prefill":
             plan = ops.plan_prefill(seq_lens, tables, query_lens, tokens, window)
@@ -74,9 +74,9 @@ def _add_attend(ops: Ops, kind: str, like: AttentionPlan) -> None:
         ops.builder.emit_func_output(ops.attend_into(q, plan, cache, layer, out))
 
 
-def attention_module(ops: Ops, window: int | None = None) -> IRModule:
+def attention_module(ops: Ops, window: int | None = None, kinds: Sequence[str] = KINDS) -> IRModule:
     _add_write(ops)
-    for kind in KINDS:
+    for kind in kinds:
         _add_attend(ops, kind, _add_plan(ops, kind, window))
     ops.add_copy_blocks(*sizes("layers"))
     return ops.builder.get()

@@ -1,19 +1,21 @@
 """The private functions that the engine needs besides a model's forward passes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax
 
 from relax_models.ops import Ops, sizes, tensor
+from relax_models.weights import WeightSpec
 from tir_kernels import sampling, simple
 from tir_kernels.team import ROW_ALIGNMENT
 
 ENGINE_METADATA: dict[str, Any] = {"sample_fields": sampling.FIELDS, "row_alignment": ROW_ALIGNMENT}
 
 
-def add_engine_functions(ops: Ops, vocab_size: int) -> None:
-    rows, words, cells, width, results, count, seed = sizes(
-        "rows", "words", "cells", "width", "results", "count", "seed"
+def add_engine_functions(ops: Ops, vocab_size: int, weights: Sequence[WeightSpec]) -> None:
+    rows, words, cells, width, results, count = sizes(
+        "rows", "words", "cells", "width", "results", "count"
     )
     ops.export_kernel(
         "_sample",
@@ -30,5 +32,7 @@ def add_engine_functions(ops: Ops, vocab_size: int) -> None:
     ops.export_kernel(
         "_resolve_tokens", resolve, tensor("board", sizes("cells")), tensor("tokens", [count])
     )
-    fill = ops.kernel(simple.fill_normal, ops.dtype, ops.on_gpu)
-    ops.export_kernel("_fill_dummy", fill, seed, tensor("flat", sizes("length"), ops.dtype))
+    for bits, matrix in {w.matrix.bits: w.matrix for w in weights if w.matrix}.items():
+        flat = tensor("flat", sizes("length"), matrix.storage_dtype)
+        fill = ops.kernel(simple.fill_dummy, matrix)
+        ops.export_kernel(f"_fill_dummy{bits or ''}", fill, *sizes("seed"), flat)

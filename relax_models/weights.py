@@ -1,11 +1,11 @@
 """The plan of the weights: which checkpoint tensors make up each argument of the library."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from relax_models.config import LlamaConfig
-from tir_kernels.tuning import PANEL
+from tir_kernels.matrix import Matrix
 
 Sources = dict[str, Sequence[int]]
 
@@ -14,19 +14,24 @@ Sources = dict[str, Sequence[int]]
 class WeightSpec:
     """`sources` maps checkpoint tensors to their shapes. Their rows are joined in order.
 
-    With `panel`, rows are regrouped as `[rows / panel, columns, panel]` and padded with zeros.
-    With `interleave` too, the sources take turns panel by panel.
+    With `interleave`, they take turns panel by panel. A vector has no `matrix`.
     """
 
     name: str
     shape: Sequence[int]
     dtype: str
     sources: Sources
-    panel: int | None = None
+    matrix: Matrix | None = None
     interleave: bool = False
 
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "WeightSpec":
+        return cls(**fields | {"matrix": fields["matrix"] and Matrix(**fields["matrix"])})
 
-def plan_weights(config: LlamaConfig, dtype: str, on_gpu: bool) -> list[WeightSpec]:
+
+def plan_weights(
+    config: LlamaConfig, dtype: str, bits: int | None, on_gpu: bool
+) -> list[WeightSpec]:
     """In the order in which the forward functions take them."""
     hidden, mlp = config.hidden_size, config.intermediate_size
     q_width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
@@ -37,11 +42,12 @@ def plan_weights(config: LlamaConfig, dtype: str, on_gpu: bool) -> list[WeightSp
 
     def matrix(name: str, depth: int, rows: dict[str, int], interleave: bool = False) -> WeightSpec:
         sources: Sources = {f"{source}.weight": (count, depth) for source, count in rows.items()}
-        total = sum(rows.values())
-        if on_gpu:
-            return WeightSpec(name, (total, depth), dtype, sources)
-        panels = 2 * math.ceil(total / (2 * PANEL))  # the CPU kernel takes them in pairs
-        return WeightSpec(name, (panels, depth, PANEL), dtype, sources, PANEL, interleave)
+        # The embedding loses most at 4 bits, and of an untied one a step reads only a few rows.
+        own_bits = bits and (8 if name == "embedding" else bits)
+        stored = Matrix(sum(rows.values()), depth, dtype, on_gpu, own_bits)
+        return WeightSpec(
+            name, stored.shape, stored.storage_dtype, sources, stored, interleave and not on_gpu
+        )
 
     plan = [matrix("embedding", hidden, {"model.embed_tokens": config.vocab_size})]
     for index in range(config.num_layers):

@@ -1,26 +1,32 @@
-"""Times our CUDA attention beside a peer's, and checks both in the same run.
+"""Times our CUDA attention beside FlashInfer's, and checks both in the same run.
 
-Needs torch with CUDA.
+Needs a CUDA build of torch. Without FlashInfer, the peer is left out.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from benchmarking import Report, graph_microseconds
+import peer_flashinfer
+from benchmarking import Report, graph_microseconds, read_bytes_per_s
+from peer_flashinfer import Pages
 
 from mlc_paged import cli
+from mlc_paged.artifact import digest
+from mlc_paged.compiler.build import code_key
+from mlc_paged.compiler.tuning_file import read_tuning
 from mlc_paged.errors import UserError
 from mlc_paged.runtime.device import Device
 from mlc_paged.target import Target
-from tir_kernels.layout import BLOCK_SIZES, MAX_DECODE_QUERIES, CacheLayout
-from tir_kernels.tuning import Splitting, cuda_tuning
+from tir_kernels.layout import BLOCK_SIZES, MAX_DECODE_QUERIES, AttentionSpec
+from tir_kernels.tuning import Tuning
 
 ROTATED_BYTES = 512 << 20  # read before a layer comes round again, so that L2 is cold
 MAX_ERROR = 1e-2
+PEER_SPLIT = 1024  # the best by hand for the skewed batch, where FlashInfer's own is 5 times slower
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,9 @@ class Arguments:
     heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    tuning: Path | None = None
+    peer: bool = True
     target: str = "cuda"
     """With a form like cuda:sm_90a and no GPU, only compiles into --libraries."""
     libraries: Path = Path("dist/benchmarks")
@@ -69,7 +78,9 @@ class Problem:
         normal = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
         self.q = normal(len(case.lengths) * case.queries, args.heads, args.head_dim)
         self.k, self.v = normal(2, sum(case.lengths), args.kv_heads, args.head_dim)
-        self.num_bytes = self.k.nbytes + self.v.nbytes
+        self.stored_as = torch.float8_e4m3fn if args.kv_cache_dtype == "fp8" else torch.bfloat16
+        self.k, self.v = (x.to(self.stored_as).bfloat16() for x in (self.k, self.v))
+        self.num_bytes = 2 * self.k.numel() * self.stored_as.itemsize
         self.layers = max(2, ROTATED_BYTES // self.num_bytes)
         pairs = sum(case.queries * (n - (case.queries - 1) / 2) for n in case.lengths)
         self.flops = 4 * pairs * args.heads * args.head_dim
@@ -103,18 +114,10 @@ class Problem:
         )
         return x.reshape(shape)[:, self.rows].double()
 
-    def pages(self, block_size: int) -> tuple[Any, Any, Any]:
-        """A shuffled table, and keys and values as `[blocks, kv_heads, block_size, dim]`."""
-        import torch
-
-        counts = [n // block_size for n in self.case.lengths]
-        order = torch.randperm(sum(counts), dtype=torch.int32, device="cuda")
-        table = torch.nn.utils.rnn.pad_sequence(order.split(counts), batch_first=True)
-        k, v = (
-            x.unflatten(0, (-1, block_size))[order.argsort()].transpose(1, 2)
-            for x in (self.k, self.v)
-        )
-        return table, k, v
+    def scatter(self, pages: Pages) -> list[Any]:
+        """Keys and values as `[blocks, kv_heads, block_size, dim]`."""
+        paged = (x.unflatten(0, (-1, pages.size))[pages.order.argsort()] for x in (self.k, self.v))
+        return [x.transpose(1, 2) for x in paged]
 
     def measure(self, attend: Callable[[int], Any]) -> float:
         """Microseconds of `attend(layer)`, which gives the output."""
@@ -132,87 +135,48 @@ class Problem:
         return microseconds
 
 
-def ours(
-    problem: Problem, library: Any, block_size: int, splitting: Splitting
-) -> Callable[[int], Any]:
+def time_ours(problem: Problem, library: Any, spec: AttentionSpec, tuning: Tuning) -> float:
     import torch
 
-    case, args = problem.case, problem.args
-    layout = CacheLayout(block_size, args.kv_heads, args.head_dim, "bfloat16", key_lanes=1)
-    table, k, v = problem.pages(block_size)
-    extents = (args.kv_heads, block_size, args.head_dim)
-    index = torch.meshgrid(*(torch.arange(n, device="cuda") for n in extents), indexing="ij")
+    case, layout, splitting = problem.case, spec.layout, tuning.splitting(spec)
+    pages = Pages(case.lengths, layout.block_size)
+    k, v = (x.to(problem.stored_as).view(getattr(torch, layout.storage_dtype)) for x in problem.scatter(pages))
+    index = torch.meshgrid(*(torch.arange(n, device="cuda") for n in k.shape[1:]), indexing="ij")
     cache = k.new_empty(problem.layers, len(k), layout.block_elements)
     cache[:, :, layout.key_index(*index)], cache[:, :, layout.value_index(*index)] = k, v
-    kind = (
-        "decode"
-        if case.queries == 1
-        else "multi_query"
-        if case.queries <= MAX_DECODE_QUERIES
-        else "prefill"
-    )
-    lengths = table.new_tensor(case.lengths)
-    q = problem.q.flatten(1)
-    plan = library[f"plan_{kind}"](
-        lengths,
-        table,
-        torch.full_like(lengths, case.queries),
-        len(q),
-        splitting.num_tasks,
-        splitting.min_keys,
-    )
+    kind = "multi_query" if case.queries <= MAX_DECODE_QUERIES else "prefill"
+    kind = "decode" if case.queries == 1 else kind
+    q, queries = problem.q.flatten(1), torch.full_like(pages.lengths, case.queries)
+    plan = library[f"plan_{kind}"](pages.lengths, pages.table, queries, len(q), *astuple(splitting))
     out = torch.empty_like(q)
 
     def attend(layer: int) -> Any:
-        library[f"attend_{kind}"](q, cache, layer, table, out, *plan)
+        library[f"attend_{kind}"](q, cache, layer, pages.table, out, *plan)
         return out
 
-    return attend
+    return problem.measure(attend)
 
 
-def torch_unpaged(problem: Problem) -> Callable[[int], Any] | None:
-    """cuDNN on contiguous keys, where it has a kernel: equal lengths, and a plain mask."""
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-    from torch.nn.functional import scaled_dot_product_attention
-
-    case = problem.case
-    if len(set(case.lengths)) > 1 or 1 < case.queries < case.lengths[0]:
-        return None
-    copies = [
-        [
-            x.clone().unflatten(0, (len(case.lengths), -1)).transpose(1, 2)
-            for x in (problem.q, problem.k, problem.v)
-        ]
-        for _ in range(problem.layers)
-    ]
-
-    def attend(layer: int) -> Any:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return scaled_dot_product_attention(
-                *copies[layer], is_causal=case.queries > 1, enable_gqa=True
-            ).transpose(1, 2)
-
-    return attend
+def time_peer(problem: Problem, spec: AttentionSpec, order: str) -> float:
+    """`order` is FlashInfer's name for the axes of a page."""
+    case, heads = problem.case, (spec.num_heads, spec.num_kv_heads, spec.head_dim)
+    pages = Pages(case.lengths, spec.layout.block_size)
+    split = PEER_SPLIT if len(set(case.lengths)) > 1 else 0
+    attend = peer_flashinfer.attention(pages, heads, case.queries, order, split)
+    pools = [(x if order == "HND" else x.transpose(1, 2)).contiguous() for x in problem.scatter(pages)]
+    layers = [[pool.clone() for pool in pools] for _ in range(problem.layers)]
+    return problem.measure(lambda layer: attend(problem.q, *layers[layer]))
 
 
-def library_path(args: Arguments, target: Target, cache_type: str) -> Path:
-    from mlc_paged.compiler.build import code_key
-
-    shape = (args.heads, args.kv_heads, args.head_dim)
-    path = args.libraries / "-".join(
-        map(str, ("attention", target.arch, cache_type, *shape, f"{code_key()}.so"))
-    )
+def library_path(folder: Path, spec: AttentionSpec, tuning: Tuning) -> Path:
+    path = folder / f"attention-{digest([repr(spec), tuning.arch, tuning.entries, code_key()])}.so"
     if not path.exists():
         from mlc_paged.compiler.library import compile_library
         from relax_models.attention_only import attention_module
-        from relax_models.ops import make_ops
+        from relax_models.targets import make_ops
 
-        args.libraries.mkdir(parents=True, exist_ok=True)
-        compile_library(
-            attention_module(make_ops(target.arch, BLOCK_SIZES[cache_type], *shape, "bfloat16")),
-            target,
-            path,
-        )
+        folder.mkdir(parents=True, exist_ok=True)
+        compile_library(attention_module(make_ops(tuning, spec)), Target(tuning.arch), path)
     return path
 
 
@@ -220,37 +184,31 @@ def main(args: Arguments) -> None:
     target = Target.parse(args.target)
     if not target.on_gpu or not set(args.cases) <= set(CASES):
         raise UserError(f"This needs a CUDA --target, and --cases from: {' '.join(CASES)}.")
-    paths = {cache_type: library_path(args, target, cache_type) for cache_type in BLOCK_SIZES}
+    tuning = Tuning(target.arch, read_tuning(args.tuning, target) if args.tuning else {})
+    heads, fp8 = (args.heads, args.kv_heads, args.head_dim), args.kv_cache_dtype == "fp8"
+    specs = {name: AttentionSpec.of(heads, name, "bfloat16", True, fp8) for name in BLOCK_SIZES}
+    paths = {name: library_path(args.libraries, spec, tuning) for name, spec in specs.items()}
     if reason := target.mismatch():
         print(f"Compiled into {args.libraries}. Not run: {reason}.")
         return
     import torch
 
     device, report = Device(on_gpu=True), Report(args.output, torch.cuda.get_device_name())
-    libraries = {cache_type: device.open_library(path) for cache_type, path in paths.items()}
-    splitting = cuda_tuning(target.arch, args.head_dim).splitting
-    floats = torch.zeros(2**29, device="cuda")
-    report.add(
-        case="plain read", gb_per_s=floats.nbytes / graph_microseconds([floats.sum] * 4) / 1e3
-    )
-    for name in args.cases:
-        problem = Problem(CASES[name], args)
-        peer = torch_unpaged(problem)
-        peer_us = problem.measure(peer) if peer else None
-        for cache_type, library in libraries.items():
-            us = problem.measure(ours(problem, library, BLOCK_SIZES[cache_type], splitting))
-            rates = {
-                "gb_per_s": problem.num_bytes / us / 1e3,
-                "tflop_per_s": problem.flops / us / 1e6,
-            }
-            report.add(
-                case=name,
-                cache=cache_type,
-                us=us,
-                **rates,
-                cudnn_us=peer_us,
-                ratio=peer_us and peer_us / us,
-            )
+    libraries = {name: device.open_library(path) for name, path in paths.items()}
+    bandwidth = read_bytes_per_s()
+    report.add(case="plain read", gb_per_s=bandwidth / 1e9)
+    for case in args.cases:
+        problem = Problem(CASES[case], args)
+        for name, spec in specs.items():
+            row = {"us": time_ours(problem, libraries[name], spec, tuning)}
+            if args.peer and peer_flashinfer.is_installed():
+                row["peer_us"] = min(time_peer(problem, spec, order) for order in ("HND", "NHD"))
+                row["ratio"] = row["peer_us"] / row["us"]
+            if problem.case.queries > MAX_DECODE_QUERIES:
+                row["tflop_per_s"] = problem.flops / row["us"] / 1e6
+            else:
+                row["limit_us"] = 1e6 * problem.num_bytes / bandwidth
+            report.add(case=case, cache=name, **row)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from benchmarking import Report, cpu_name, random_prompts, time_generation
 
@@ -18,6 +19,7 @@ from mlc_paged.errors import UserError
 from mlc_paged.options import DEFAULT_MODEL
 
 STEPS = 32
+FORMATS = {16: ("q0bf16", "f16"), 8: ("q8f16_1", "q8_0"), 4: ("q4f16_1", "q4_0")}  # ours and theirs
 # Sequences, and tokens in each before the first decode step.
 CASES = {
     "prefill512": (1, 512),
@@ -30,9 +32,10 @@ CASES = {
 
 @dataclass(frozen=True)
 class Arguments:
-    """Compare with llama.cpp at 16 bits. Needs: pip install llama-cpp-python gguf"""
+    """Compare with llama.cpp. Needs: pip install llama-cpp-python gguf"""
 
     model: str = DEFAULT_MODEL
+    bits: tuple[Literal[16, 8, 4], ...] = (16, 8, 4)
     cases: tuple[str, ...] = tuple(CASES)
     repeats: int = 3
     output: Path | None = None
@@ -45,29 +48,39 @@ def peer_seconds(*arguments: object) -> list[float]:
     return list(map(float, subprocess.check_output(list(map(str, command)), text=True).split()))
 
 
+def compare(args: Arguments, bits: int, gguf: Path, report: Report) -> None:
+    llm = LLM(args.model, target="cpu", quantization=FORMATS[bits][0], enable_prefix_caching=False)
+    ratios = []
+    for name in args.cases:
+        seqs, length = CASES[name]
+        prompts, ours, theirs = random_prompts(seqs, length), [], []
+        is_prefill = name.startswith("prefill")
+        for _ in range(args.repeats):
+            timing = time_generation(llm, prompts, 1 if is_prefill else STEPS)
+            prefill_s, step_s = peer_seconds(gguf, seqs, length, 1 if is_prefill else STEPS)
+            ours.append(length / timing.first_token_s if is_prefill else seqs / timing.step_s)
+            theirs.append(length / prefill_s if is_prefill else seqs / step_s)
+        a, b = statistics.median(ours), statistics.median(theirs)
+        report.add(bits=bits, case=name, ours=a, llama_cpp=b, ratio=a / b)
+        ratios += [] if "@" in name else [a / b]
+    if ratios:
+        report.add(bits=bits, case="geometric mean", ratio=statistics.geometric_mean(ratios))
+
+
 def main(args: Arguments) -> None:
     if not all(map(importlib.util.find_spec, ("llama_cpp", "gguf"))):
         raise UserError("The peer is missing. Run: pip install llama-cpp-python gguf")
-    from peer_llama_cpp import write_gguf
+    if not set(args.cases) <= set(CASES):
+        raise UserError(f"Choose --cases from: {' '.join(CASES)}.")
+    from peer_llama_cpp import quantize, write_gguf
 
-    llm, report = (
-        LLM(args.model, target="cpu", enable_prefix_caching=False),
-        Report(args.output, cpu_name()),
-    )
+    report, checkpoint = Report(args.output, cpu_name()), Checkpoint(args.model)
     with tempfile.TemporaryDirectory() as scratch:
-        checkpoint, gguf = Checkpoint(args.model), Path(scratch, "f16.gguf")
-        write_gguf(checkpoint, read_config(checkpoint.raw_config), gguf)
-        for name in args.cases:
-            seqs, length = CASES[name]
-            prompts, ours, theirs = random_prompts(seqs, length), [], []
-            is_prefill = name.startswith("prefill")
-            for _ in range(args.repeats):
-                timing = time_generation(llm, prompts, 1 if is_prefill else STEPS)
-                prefill_s, step_s = peer_seconds(gguf, seqs, length, 1 if is_prefill else STEPS)
-                ours.append(length / timing.first_token_s if is_prefill else seqs / timing.step_s)
-                theirs.append(length / prefill_s if is_prefill else seqs / step_s)
-            a, b = statistics.median(ours), statistics.median(theirs)
-            report.add(case=name, ours=a, llama_cpp=b, ratio=a / b)
+        full = Path(scratch, "f16.gguf")
+        checkpoint.fetch_weights()
+        write_gguf(checkpoint, read_config(checkpoint.raw_config), full)
+        for bits in args.bits:
+            compare(args, bits, full if bits == 16 else quantize(full, FORMATS[bits][1]), report)
 
 
 if __name__ == "__main__":

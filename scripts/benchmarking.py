@@ -21,7 +21,7 @@ from mlc_paged.compiler.build import build
 from mlc_paged.options import BuildOptions
 from mlc_paged.target import Target
 
-SHAPES = {
+SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
         "model_type": "llama",
         "dtype": "bfloat16",
@@ -41,6 +41,23 @@ SHAPES = {
             "original_max_position_embeddings": 8192,
         },
     },
+}
+SHAPES["llama-3.2-1b"] = SHAPES["llama-3.1-8b"] | {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+    "rope_parameters": SHAPES["llama-3.1-8b"]["rope_parameters"] | {"factor": 32.0},
+}
+SHAPES["qwen2.5-7b"] = SHAPES["llama-3.1-8b"] | {
+    "model_type": "qwen2",
+    "num_hidden_layers": 28,
+    "hidden_size": 3584,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "intermediate_size": 18944,
+    "vocab_size": 152064,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
 }
 SETTLING_STEPS = 4  # left out at each end of a run of decode steps
 
@@ -100,6 +117,14 @@ def graph_microseconds(calls: Sequence[Callable[[], Any]], replays: int = 15) ->
     return 1e3 * statistics.median(times) / len(calls)
 
 
+def read_bytes_per_s() -> float:
+    """The GPU's bandwidth limit, as a plain sum over memory reaches it."""
+    import torch
+
+    floats = torch.randn(2**30, device="cuda")
+    return 1e6 * floats.nbytes / graph_microseconds([floats.sum] * 4)
+
+
 def save_synthetic_tokenizer(folder: Path, size: int) -> None:
     """Byte-level, like Llama 3's, with made-up words: real work to decode, and no download."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -112,16 +137,16 @@ def save_synthetic_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
 
 
-def shape_artifact(name: str, scratch: Path, target: str, artifact_path: Path) -> Path | None:
+def shape_artifact(name: str, scratch: Path, target: str, artifact_path: Path, **options: Any) -> Path | None:
     """An artifact for dummy weights. Gives None after a cross-compilation that cannot run here."""
     folder = scratch / name
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     reason = Target.parse(target).mismatch()
     if not reason:
-        save_synthetic_tokenizer(folder, int(str(SHAPES[name]["vocab_size"])))
+        save_synthetic_tokenizer(folder, SHAPES[name]["vocab_size"])
     artifact = build(
-        str(folder), BuildOptions(target=target, artifact_path=artifact_path, build_model_only=True)
+        str(folder), BuildOptions(target=target, artifact_path=artifact_path, build_model_only=True, **options)
     )
     if reason:
         print(f"Compiled {artifact}. Not run: {reason}.")

@@ -3,6 +3,7 @@
 It is timed in a process of its own, away from our threads and libraries.
 """
 
+import ctypes
 import os
 import sys
 import time
@@ -49,6 +50,15 @@ def write_gguf(checkpoint: "Checkpoint", config: "LlamaConfig", path: Path) -> N
     writer.close()
 
 
+def quantize(source: Path, kind: str) -> Path:
+    llama_cpp._logger.set_verbose(False)
+    path, params = source.with_stem(kind), llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(params)):
+        raise RuntimeError("llama_model_quantize failed")
+    return path
+
+
 def seconds(path: str, num_seqs: int, length: int, steps: int) -> tuple[float, float]:
     """The time of the prefill, and of each decode step after it. It samples nothing."""
     llama_cpp._logger.set_verbose(False)
@@ -80,6 +90,9 @@ def seconds(path: str, num_seqs: int, length: int, steps: int) -> tuple[float, f
         return time.perf_counter() - started
 
     seqs = range(len(prompts))
+    for count in 64, 1:  # warms up
+        timed([(0, position) for position in range(count)])
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
     prefill = sum(timed([(seq, position) for position in range(length)]) for seq in seqs)
     decode = sum(timed([(seq, length + step) for seq in seqs]) for step in range(steps))
     llama_cpp.llama_batch_free(batch)
@@ -88,5 +101,4 @@ def seconds(path: str, num_seqs: int, length: int, steps: int) -> tuple[float, f
 
 
 if __name__ == "__main__":
-    runs = [seconds(sys.argv[1], *map(int, sys.argv[2:])) for _ in range(2)]  # the first warms up
-    print(*runs[-1])
+    print(*seconds(sys.argv[1], *map(int, sys.argv[2:])))

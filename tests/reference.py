@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import torch
 import transformers
 
@@ -44,3 +45,27 @@ def _greedy(folder, prompt, count, options):
 def greedy(folder, prompt, count, **options):
     """Goes on past end tokens."""
     return _greedy(folder, tuple(map(int, prompt)), count, tuple(options.items()))
+
+
+def stored_weights(spec, stored):
+    """Undoes the packing of a matrix: each source's rows in float64, as the kernels read them."""
+    matrix = spec.matrix
+    if matrix.bits:
+        panels, blocks, _ = stored.shape
+        words = np.ascontiguousarray(stored[..., : matrix.field_units]).view("<u4")
+        words = words.reshape(panels, blocks, -1, matrix.panel, 1).astype(np.int64)
+        shifts = np.arange(0, 32, matrix.bits).reshape(2, -1).T.ravel()
+        fields = words >> shifts & 2**matrix.bits - 1
+        levels = fields - 2 * (fields & 2 ** (matrix.bits - 1))
+        levels = levels.transpose(0, 3, 1, 2, 4).reshape(panels, matrix.panel, -1, 32)
+        scales = stored[..., matrix.field_units :].view(matrix.scale_dtype).astype(np.float64)
+        scales = scales.reshape(panels, -1, matrix.panel).transpose(0, 2, 1)
+        rows = (levels * scales[..., None]).reshape(panels, matrix.panel, -1)[..., : matrix.depth]
+    else:
+        rows = stored[:, None] if matrix.on_gpu else stored.transpose(0, 2, 1)
+    sources, start = {}, 0
+    for turn, (name, (count, depth)) in enumerate(spec.sources.items()):
+        own = rows[turn :: len(spec.sources)] if spec.interleave else rows
+        sources[name] = own.reshape(-1, depth)[start : start + count].astype(np.float64)
+        start += 0 if spec.interleave else count
+    return sources

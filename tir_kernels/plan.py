@@ -1,11 +1,11 @@
 """Plans a step's attention once, for all layers: which queries meet which keys in which task.
 
-The plan is two lists of work items, and attention runs one task per item and KV head.
+The plan is two lists of work items. A task is an item and a KV head.
 
-- The decode list serves sequences with few new tokens. An item holds all of a sequence's queries
-  and a range of its keys. The range's length is the same for the whole batch and is chosen so that
-  the tasks fill the machine, however skewed the lengths. Split sequences come first: their tasks
-  are the longest, and an item's index is then also its place in the scratch for partial results.
+- The decode list serves sequences with few new tokens. Their keys are laid end to end and cut into
+  equal shares, one for each worker, however skewed the lengths. An item holds all of a sequence's
+  queries and those of its keys that lie in one share. Its index is its sequence's plus its
+  worker's, so both a worker's items and a sequence's splits are adjacent.
 - The prefill list serves the others. An item holds a tile of queries and every key that they see.
 
 Under a sliding window, items start at the first run that a query can see.
@@ -20,19 +20,25 @@ from tvm.tirx import Buffer, Expr, PrimFunc
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 
 ITEM_FIELDS = 8
-SPLIT_ALIGNMENT = 64  # keys; a multiple of every kernel's tile
+ITEM_RUNS = 4  # starting and ending an item takes about as long as this many runs of keys
+MAX_WAVES = 8
 
 NO_MAXIMUM = -1e30
 """A row's maximum before it sees a key. Finite, so that a wholly masked split makes no NaN."""
 
 
-def max_decode_items(num_seqs: Expr, num_tasks: Expr, num_kv_heads: int) -> Expr:
-    return num_seqs + num_tasks // num_kv_heads + 1
+def _divide_up(a: Expr, b: Expr) -> Expr:
+    """TVM miscompiles a `//` by a run-time value where the result is used twice."""
+    return T.truncdiv(a + b - 1, b)
 
 
-def max_split_items(num_tasks: Expr, num_kv_heads: int) -> Expr:
-    """Rounding up at most doubles the pieces of a sequence that is longer than one piece."""
-    return 2 * num_tasks // num_kv_heads + 1
+def wave_workers(num_tasks: Expr, num_kv_heads: int) -> Expr:
+    return T.max(num_tasks // num_kv_heads, T.int64(1))
+
+
+def max_workers(wave: Expr, num_seqs: Expr) -> Expr:
+    """Idle workers cost a little time, so a small batch has no room for further waves."""
+    return wave * T.min(_divide_up(num_seqs, wave), MAX_WAVES)
 
 
 def max_prefill_items(num_seqs: Expr, num_tokens: Expr, tile_queries: int) -> Expr:
@@ -53,6 +59,10 @@ class Item:
         head = kv_head * spec.group + row % spec.group
         return T.int64(self.first_token + row // spec.group), head * spec.head_dim
 
+    def first_partial(self, worker: Expr) -> Expr:
+        """Where in the scratch the sequence's splits start. A worker has at most two."""
+        return 2 * (worker - self.split)
+
     def visible_end(self, query: Expr) -> Expr:
         """The item's query number `query` sees its keys before this one."""
         return T.min(self.first_position + query + 1, self.key_end)
@@ -67,31 +77,105 @@ def _write_item(items: Buffer, index: Expr, *fields: Expr) -> None:
         T.buffer_store(items, value, [index, field])
 
 
-def plan_attention(
-    num_kv_heads: int, tile_queries: int, window: int | None, on_gpu: bool
-) -> PrimFunc:
-    """Also finds the row of each sequence's last token."""
-    threads = 64 if on_gpu else 1
-    tokens, split, whole, tiles = range(4)  # what is counted, and then summed over threads
+@T.meta_class
+class Shares:
+    """Cuts `length` runs evenly among as many workers as then have enough keys.
 
-    def first_key(position: Expr) -> Expr:
+    A GPU's multiprocessors get unequal parts of the bandwidth. A large batch therefore runs in
+    several waves, of which the faster ones take more.
+    """
+
+    def __init__(self, length: Expr, wave: Expr, min_keys: Expr, wave_keys: Expr, most: Expr) -> None:
+        self.length, self.min_runs = T.Bind(T.max(length, 1)), T.Bind(T.ceildiv(min_keys, RUN))
+        waves = T.max(T.truncdiv(self.length, wave * T.ceildiv(wave_keys, RUN)), 1)
+        self.count = T.Bind(T.min(_divide_up(self.length, self.min_runs), T.min(waves * wave, most)))
+
+    def worker(self, run: Expr) -> Expr:
+        return T.min(T.int32(T.truncdiv(T.int64(run) * self.count, self.length)), self.count - 1)
+
+    def start(self, worker: Expr) -> Expr:
+        return T.int32(T.truncdiv(T.int64(worker) * self.length + self.count - 1, self.count))
+
+
+@T.meta_class
+class Work:
+    """What one sequence adds to the lists."""
+
+    def __init__(self, length: Expr, queries: Expr, tile_queries: int, window: int | None) -> None:
+        self.length, self.queries = T.Bind(length), T.Bind(queries)
+        self.tile_queries, self.window = tile_queries, window
+        is_long = self.queries > MAX_DECODE_QUERIES
+        self.num_tiles = T.Bind(T.Select(is_long, T.ceildiv(self.queries, tile_queries), 0))
+        self.decodes = T.And(self.queries > 0, T.Not(is_long))
+        self.oldest = T.Bind(self.first_key(self.length - self.queries))
+        self.num_runs = T.Bind(T.ceildiv(self.length - self.oldest, RUN))
+        self.cost = T.Bind(T.Select(self.decodes, self.num_runs + ITEM_RUNS, 0))
+
+    def first_key(self, position: Expr) -> Expr:
         """The start of the run that holds the first key seen from `position`."""
-        return T.max(position + 1 - window, 0) // RUN * RUN if window else T.int32(0)
+        return T.max(position + 1 - self.window, 0) // RUN * RUN if self.window else T.int32(0)
+
+    def count(self, kind: Expr) -> Expr:
+        """Its tokens, runs or tiles."""
+        return T.Select(kind == 0, self.queries, T.Select(kind == 1, self.cost, self.num_tiles))
+
+    @T.inline
+    def write_prefill(self, items: Buffer, first: Expr, seq: Expr, first_token: Expr) -> None:
+        for tile in range(self.num_tiles):
+            start: T.let = (self.num_tiles - 1 - tile) * self.tile_queries  # the longest first
+            count: T.let = T.min(self.tile_queries, self.queries - start)
+            position: T.let = self.length - self.queries + start
+            _write_item(
+                items, first + tile, seq, first_token + start, count, position,
+                self.first_key(position), T.max(position + count, 0), 0, 1,
+            )  # fmt: skip
+
+    @T.inline
+    def write_decode(
+        self, items: Buffer, starts: Buffer, shares: Shares, run: Expr, seq: Expr, first_token: Expr
+    ) -> None:
+        """Its runs start at `run`. A short context takes one pass, even across a cut."""
+        first: T.let = shares.worker(run)
+        is_split = T.meta_var(T.And(self.decodes, self.num_runs > shares.min_runs))
+        splits: T.let = T.Select(is_split, shares.worker(run + self.num_runs - 1) - first + 1, 1)
+        start: T.int32 = self.oldest
+        for split in range(shares.worker(run + self.cost) - first + 1):
+            cut: T.let = self.oldest + (shares.start(first + split + 1) - run) * RUN
+            end: T.int32 = T.Select(split + 1 < splits, cut, self.length)
+            if self.decodes and split < splits:
+                _write_item(
+                    items, seq + first + split, seq, first_token, self.queries,
+                    self.length - self.queries, start, end, split, splits,
+                )  # fmt: skip
+            else:
+                _write_item(items, seq + first + split, 0, 0, 0, 0, 0, 0, 0, 0)
+            if split > 0:
+                starts[first + split] = seq + first + split
+            start = end
+
+
+def plan_attention(tile_queries: int, window: int | None, on_gpu: bool) -> PrimFunc:
+    """Also finds each worker's first item, and the row of each sequence's last token."""
+    threads = 64 if on_gpu else 1
+    tokens, runs, tiles = range(3)  # what is counted, and then summed over threads
 
     @T.prim_func
     def plan(
         seq_lens_: T.handle,
         query_lens_: T.handle,
-        num_tasks: T.int64,
+        wave: T.int64,
         min_keys: T.int64,
+        wave_keys: T.int64,
         decode_: T.handle,
+        starts_: T.handle,
         prefill_: T.handle,
         last_rows_: T.handle,
     ) -> None:
-        num_seqs, num_decode, num_prefill = T.int64(), T.int64(), T.int64()
+        num_seqs, num_decode, num_starts, num_prefill = T.int64(), T.int64(), T.int64(), T.int64()
         seq_lens = T.match_buffer(seq_lens_, (num_seqs,), "int32")
         query_lens = T.match_buffer(query_lens_, (num_seqs,), "int32")
         decode = T.match_buffer(decode_, (num_decode, ITEM_FIELDS), "int32")
+        starts = T.match_buffer(starts_, (num_starts,), "int32")
         prefill = T.match_buffer(prefill_, (num_prefill, ITEM_FIELDS), "int32")
         last_rows = T.match_buffer(last_rows_, (num_seqs,), "int32")
         if on_gpu:
@@ -100,82 +184,46 @@ def plan_attention(
             thread = T.thread_id([threads])
         else:
             thread = T.meta_var(0)
-        keys = T.alloc_buffer((threads,), "int64", scope="shared" if on_gpu else "local")
-        counts = T.alloc_buffer((threads, 4), "int32", scope="shared" if on_gpu else "local")
-        cursor = T.alloc_local((4,), "int32")
-        total = T.alloc_local((4,), "int32")
+        counts = T.alloc_buffer((threads, 3), "int32", scope="shared" if on_gpu else "local")
+        cursor = T.alloc_local((3,), "int32")
+        total = T.alloc_local((3,), "int32")
         share: T.let = T.ceildiv(T.int32(num_seqs), threads)
         first: T.let = T.min(thread * share, T.int32(num_seqs))
         last: T.let = T.min(first + share, T.int32(num_seqs))
 
-        keys[thread] = T.int64(0)
-        for seq in range(first, last):
-            if query_lens[seq] <= MAX_DECODE_QUERIES:
-                keys[thread] += T.int64(seq_lens[seq] - first_key(seq_lens[seq] - query_lens[seq]))
-        if on_gpu:
-            T.cuda.cta_sync()
-        all_keys: T.int64 = T.int64(0)
-        for other in range(threads):
-            all_keys += keys[other]
-        even_span: T.let = T.max(T.ceildiv(all_keys * num_kv_heads, num_tasks), min_keys)
-        span: T.int32 = T.int32(T.ceildiv(T.min(even_span, 2**30), SPLIT_ALIGNMENT))
-        span *= SPLIT_ALIGNMENT
-
-        @T.inline
-        def walk(write: bool) -> None:
-            """Advances `cursor` over this thread's sequences."""
-            for seq in range(first, last):
-                length: T.int32 = seq_lens[seq]
-                queries: T.int32 = query_lens[seq]
-                if queries > MAX_DECODE_QUERIES:
-                    num_tiles: T.let = T.ceildiv(queries, tile_queries)
-                    if write:
-                        for tile in range(num_tiles):
-                            # Last tile first: it sees the most keys.
-                            start: T.let = (num_tiles - 1 - tile) * tile_queries
-                            count: T.let = T.min(tile_queries, queries - start)
-                            position: T.let = length - queries + start
-                            _write_item(
-                                prefill, cursor[tiles] + tile, seq, cursor[tokens] + start,
-                                count, position, first_key(position),
-                                T.max(position + count, 0), 0, 1,
-                            )  # fmt: skip
-                    cursor[tiles] += num_tiles
-                elif queries > 0:
-                    oldest: T.let = first_key(length - queries)
-                    pieces: T.let = T.max(T.ceildiv(length - oldest, span), 1)
-                    if write:
-                        index: T.let = T.Select(
-                            pieces > 1, cursor[split], total[split] + cursor[whole]
-                        )
-                        for piece in range(pieces):
-                            _write_item(
-                                decode, index + piece, seq, cursor[tokens], queries,
-                                length - queries, oldest + piece * span,
-                                T.min(oldest + (piece + 1) * span, length), piece, pieces,
-                            )  # fmt: skip
-                    cursor[split] += T.Select(pieces > 1, pieces, 0)
-                    cursor[whole] += T.Select(pieces > 1, 0, 1)
-                cursor[tokens] += queries
-                if write:
-                    last_rows[seq] = T.max(cursor[tokens] - 1, 0)
-
-        for kind in T.unroll(4):
+        for kind in T.unroll(3):
             cursor[kind] = 0
-        walk(False)
-        for kind in T.unroll(4):
+        for seq in range(first, last):
+            work = Work(seq_lens[seq], query_lens[seq], tile_queries, window)
+            for kind in T.unroll(3):
+                cursor[kind] += work.count(kind)
+        for kind in T.unroll(3):
             counts[thread, kind] = cursor[kind]
             cursor[kind] = 0
             total[kind] = 0
         if on_gpu:
             T.cuda.cta_sync()
         for other in range(threads):
-            for kind in T.unroll(4):
+            for kind in T.unroll(3):
                 cursor[kind] += T.Select(other < thread, counts[other, kind], 0)
                 total[kind] += counts[other, kind]
-        walk(True)
+        limits = T.meta_var([T.int32(n) for n in (wave, min_keys, wave_keys, num_starts - 1)])
+        shares = Shares(total[runs] - ITEM_RUNS, *limits)
 
-        for spare in range(total[split] + total[whole] + thread, T.int32(num_decode), threads):
+        for seq in range(first, last):
+            work = Work(seq_lens[seq], query_lens[seq], tile_queries, window)
+            work.write_prefill(prefill, cursor[tiles], seq, cursor[tokens])
+            work.write_decode(decode, starts, shares, cursor[runs], seq, cursor[tokens])
+            for kind in T.unroll(3):
+                cursor[kind] += work.count(kind)
+            last_rows[seq] = T.max(cursor[tokens] - 1, 0)
+
+        used: T.let = T.int32(num_seqs) + shares.worker(total[runs])
+        if thread == 0:
+            starts[0] = 0
+        for idle in range(shares.count + thread, T.int32(num_starts), threads):
+            starts[idle] = used
+        for spare in range(used + thread, T.int32(num_decode), threads):
             _write_item(decode, spare, 0, 0, 0, 0, 0, 0, 0, 0)
         for spare in range(total[tiles] + thread, T.int32(num_prefill), threads):
             _write_item(prefill, spare, 0, 0, 0, 0, 0, 0, 0, 0)

@@ -91,16 +91,23 @@ class Row:
         return T.Bind((cast(cast(x >> T.uint32(1), "int32"), "float32") + 0.5) * 2.0**-31)
 
     @T.inline
+    def _keep(self, token: Expr, logit: Expr, top_exponent: Buffer) -> None:
+        self.scratch[self.team.row, token] = logit
+        top_exponent[0] = T.max(top_exponent[0], _bits(logit) & 0x7F800000)
+
+    @T.inline
     def load(self) -> None:
         team, vocabulary = T.meta_var((self.team, T.int32(self.logits.ty.shape[1])))
-        top_exponent: T.int32 = 0
-        for i in range(team.member, vocabulary, team.size):
-            value: T.let = self.logit(i)
-            self.scratch[team.row, i] = value
-            top_exponent = T.max(top_exponent, _bits(value) & 0x7F800000)
+        top_exponent = T.alloc_local((1,), "int32")
+        top_exponent[0] = 0
+        team.each(
+            T.ceildiv(vocabulary - team.member, team.size),
+            lambda step: self.logit(step * team.size + team.member),
+            lambda step, value: self._keep(step * team.size + team.member, value, top_exponent),
+        )
         for i in range(vocabulary + team.member, team.length, team.size):
             self.scratch[team.row, i] = -T.infinity("float32")
-        broken: T.let = team.combine("max", team.spread(top_exponent == 0x7F800000))
+        broken: T.let = team.combine("max", team.spread(top_exponent[0] == 0x7F800000))
         self.token[0] = T.Select(broken > 0.0, NO_TOKEN, 0)
 
     @T.inline

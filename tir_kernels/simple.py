@@ -2,14 +2,15 @@
 
 import math
 
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
 from tvm import s_tir, te, tirx
 from tvm.tirx import Expr, PrimFunc
 
 from tir_kernels.layout import RUN
-from tir_kernels.tuning import PANEL
+from tir_kernels.matrix import PANEL, Matrix
 
 GPU_THREADS = 256
-CPU_LANES = 16
 
 
 def _size(name: str) -> tirx.Var:
@@ -59,36 +60,63 @@ def mix_bits(x: Expr) -> Expr:
     return x ^ (x >> 31)
 
 
-def fill_normal(dtype: str, on_gpu: bool) -> PrimFunc:
-    """Dummy weights, by the Box-Muller transform."""
-    seed = _size("seed")
+def _normal(seed: Expr, i: Expr) -> Expr:
+    """By the Box-Muller transform."""
+    bits = mix_bits(((seed << 40) + i).astype("uint64"))
+    radius, turn = (
+        (((bits >> shift) & 0x7FFFFF).astype("float32") + 0.5) / 2**23 for shift in (0, 32)
+    )
+    return tirx.sqrt(-2 * tirx.log(radius)) * tirx.cos(2 * math.pi * turn)
+
+
+def fill_dummy(like: Matrix) -> PrimFunc:
+    """Random weights for a flattened matrix of this format."""
+    seed, bits = _size("seed"), 16 // like.fields
+    levels = 2 ** (bits - 1) - 1  # they cover three standard deviations
+    scale = np.array(3 * DUMMY_STD / levels, like.scale_dtype).view(np.uint16)
+
+    def field(i: Expr, number: int) -> Expr:
+        level = tirx.floor(_normal(seed, i * like.fields + number) * (levels / 3) + 0.5)
+        clamped = tirx.max(tirx.min(level.astype("int32"), levels), -levels)
+        return (clamped & 2**bits - 1) << bits * number
 
     def element(i: Expr) -> Expr:
-        bits = mix_bits(((seed << 40) + i).astype("uint64"))
-        radius, turn = (
-            (((bits >> shift) & 0x7FFFFF).astype("float32") + 0.5) / 2**23 for shift in (0, 32)
-        )
-        normal = tirx.sqrt(-2 * tirx.log(radius)) * tirx.cos(2 * math.pi * turn)
-        return (DUMMY_STD * normal).astype(dtype)
+        if not like.bits:
+            return (DUMMY_STD * _normal(seed, i)).astype(like.dtype)
+        unit = sum(field(i, number) for number in range(like.fields))
+        return tirx.Select(i % like.block_units < like.field_units, unit, int(scale)).astype("uint16")
 
-    return _elementwise([seed, te.compute((_size("n"),), element, name="normal")], on_gpu)
+    return _elementwise([seed, te.compute((_size("n"),), element, name="normal")], like.on_gpu)
 
 
-def embed(table_shape: tuple[int, ...], dtype: str, on_gpu: bool) -> PrimFunc:
+def _weight(matrix: Matrix, table: te.Tensor, channel: Expr, i: Expr) -> Expr:
+    if not matrix.bits:
+        stored = table[channel, i] if matrix.on_gpu else table[channel // PANEL, i, channel % PANEL]
+        return stored.astype("float32")
+    block, (unit, field) = (channel // matrix.panel, i // matrix.block_depth), matrix.locate(channel, i)
+    raised = table[*block, unit].astype("int32") << (32 - matrix.bits * (field + 1)).astype("int32")
+    scale = table[*block, matrix.scale_unit(channel, i)]
+    if matrix.scale_dtype == "float16":
+        scale = tirx.reinterpret("float16", scale).astype("float32")
+    else:
+        scale = tirx.reinterpret("float32", scale.astype("int32") << 16)
+    return (raised >> 32 - matrix.bits).astype("float32") * scale
+
+
+def embed(matrix: Matrix) -> PrimFunc:
     """Looks tokens up in the output head's own format, so that tied embeddings are stored once."""
     ids = te.placeholder((_size("tokens"),), "int32", name="ids")
-    table = te.placeholder(table_shape, dtype, name="table")
+    table = te.placeholder(matrix.shape, matrix.storage_dtype, name="table")
+    out = te.compute(
+        (ids.shape[0], matrix.depth),
+        lambda token, i: _weight(matrix, table, _wide(ids[token]), _wide(i)),
+        name="embed",
+    )
+    return _elementwise([ids, table, out], matrix.on_gpu)
 
-    def element(token: Expr, i: Expr) -> Expr:
-        row = _wide(ids[token])
-        return (table[row, i] if on_gpu else table[row // PANEL, i, row % PANEL]).astype("float32")
 
-    out = te.compute((ids.shape[0], table_shape[1]), element, name="embed")
-    return _elementwise([ids, table, out], on_gpu)
-
-
-def gather_rows(width: int, on_gpu: bool) -> PrimFunc:
-    x = te.placeholder((_size("tokens"), width), "float32", name="x")
+def gather_rows(width: int, dtype: str, on_gpu: bool) -> PrimFunc:
+    x = te.placeholder((_size("tokens"), width), dtype, name="x")
     rows = te.placeholder((_size("rows"),), "int32", name="rows")
     out = te.compute((rows.shape[0], width), lambda r, i: x[_wide(rows[r]), i], name="gather")
     return _elementwise([x, rows, out], on_gpu, width=math.gcd(width, 4))
@@ -143,43 +171,3 @@ def silu_gate(width: int, dtype: str) -> PrimFunc:
 
     out = te.compute((both.shape[0], width), element, name="gate")
     return _elementwise([both, out], on_gpu=True, width=math.gcd(width, 4))
-
-
-def rms_norm(width: int, eps: float, out_dtype: str, on_gpu: bool) -> PrimFunc:
-    x = te.placeholder((_size("tokens"), width), "float32", name="x")
-    weight = te.placeholder((width,), "float32", name="weight")
-    k = te.reduce_axis((0, width), name="k")
-    squares = te.compute(x.shape[:1], lambda t: te.sum(x[t, k] * x[t, k], axis=k), name="squares")
-
-    def element(token: Expr, i: Expr) -> Expr:
-        scale = tirx.rsqrt(squares[token] / width + eps)
-        return (x[token, i] * scale * weight[i]).astype(out_dtype)
-
-    sch = s_tir.Schedule(
-        te.create_prim_func([x, weight, te.compute(x.shape, element, name="norm")])
-    )
-    total = sch.get_sblock("squares")
-    row, columns = sch.get_loops(sch.get_sblock("norm"))
-    lanes = math.gcd(width, 4 if on_gpu else CPU_LANES)
-    columns, vector = sch.split(columns, [None, lanes])
-    if on_gpu:
-        threads = min(1024, 32 * math.ceil(width / lanes / 32))
-        sch.compute_at(total, row)
-        sch.set_scope(total, 0, "shared")
-        steps, adders = sch.split(sch.get_loops(total)[-1], [None, threads])
-        sch.reorder(adders, steps)
-        sch.bind(row, "blockIdx.x")
-        sch.bind(adders, "threadIdx.x")
-        sch.bind(sch.split(columns, [None, threads])[1], "threadIdx.x")
-        sch.unroll(steps)
-    else:
-        partial = sch.rfactor(sch.split(sch.get_loops(total)[-1], [None, lanes])[1], 1)
-        sch.compute_at(total, row, preserve_unit_loops=True)
-        sch.compute_at(partial, row, preserve_unit_loops=True)
-        part_lanes, steps = sch.get_loops(partial)[-2:]
-        sch.reorder(steps, part_lanes)
-        sch.parallel(row)
-        sch.vectorize(part_lanes)
-        sch.decompose_reduction(partial, steps)
-    sch.vectorize(vector)
-    return sch.mod["main"]

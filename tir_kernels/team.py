@@ -6,15 +6,15 @@ element. On the CPU it is one core, and an expression holds a vector of elements
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
 from tir_kernels.cpu import vectors
-from tir_kernels.cuda import tiles
+from tir_kernels.cuda import ptx
 
 GPU_THREADS, CPU_LANES = 1024, 16
+GPU_BATCH = 8  # loads that a thread has in flight
 ROW_ALIGNMENT = 1024  # a row's length is a multiple of both
 
 Term = Callable[[Expr, Expr], Expr]  # (values, their indices) -> what to fold
@@ -29,7 +29,7 @@ class Team:
         self.length = T.int32(rows.ty.shape[1])
         self.member, self.size = (thread, GPU_THREADS) if self.on_gpu else (T.int32(0), 1)
         self.lanes = 1 if self.on_gpu else CPU_LANES
-        self.exp2 = tiles.exp2 if self.on_gpu else vectors.exp2
+        self.exp2 = ptx.exp2 if self.on_gpu else vectors.exp2
         if self.on_gpu:
             self.exchange = T.alloc_shared((GPU_THREADS // 32,), "float32")
 
@@ -58,8 +58,22 @@ class Team:
         T.buffer_store(register, self.spread(value), [whole])
         return register, whole
 
-    def steps(self) -> Any:
-        return T.serial(0, self.length // (self.size * self.lanes))
+    def each(self, count: Expr, load: Callable[[Expr], Expr], use: Callable[[Expr, Expr], None]) -> None:
+        """Calls `use(step, load(step))` for `count` steps."""
+        if not self.on_gpu:
+            with T.serial(0, count) as step:
+                use(step, T.Bind(load(step)))
+            return
+        loaded = T.alloc_local((GPU_BATCH,), "float32")
+        with T.serial(0, count, step=GPU_BATCH) as first:
+            with T.unroll(0, GPU_BATCH) as i:
+                T.buffer_store(loaded, load(T.min(first + i, count - 1)), [i])
+            with T.unroll(0, GPU_BATCH) as i, T.If(first + i < count), T.Then():
+                use(first + i, loaded[i])
+
+    def _each_in_row(self, use: Callable[[Expr, Expr], None]) -> None:
+        steps = self.length // (self.size * self.lanes)
+        self.each(steps, lambda step: self.rows[self.row, self.at(step)[0]], use)
 
     def at(self, step: Expr) -> tuple[Expr, Expr]:
         """A step's place in a row, and the same as int32 values."""
@@ -85,13 +99,15 @@ class Team:
     def fold(self, *folds: tuple[str, Term]) -> list[Expr]:
         """Computes several sums, maxima or minima over the row in one pass."""
         registers = [self.accumulator(_FOLDS[kind][0]) for kind, _ in folds]
-        with self.steps() as step:
-            place, index = self.at(step)
-            values = T.Bind(self.rows[self.row, place])
+
+        def add(step: Expr, values: Expr) -> None:
+            index = self.at(step)[1]
             for (kind, term), (register, whole) in zip(folds, registers, strict=True):
                 T.buffer_store(
                     register, _FOLDS[kind][1](register[whole], term(values, index)), [whole]
                 )
+
+        self._each_in_row(add)
         return [
             self.combine(kind, r[whole])
             for (kind, _), (r, whole) in zip(folds, registers, strict=True)
@@ -103,15 +119,18 @@ class Team:
         The index is -1 if every term is -inf.
         """
         (best, whole), (winner, _) = self.accumulator(-math.inf), self.accumulator(-1)
-        with self.steps() as step:
+
+        def compare(step: Expr, values: Expr) -> None:
             place, index = self.at(step)
-            score = T.Bind(term(T.Bind(self.rows[self.row, place]), index, place, best[whole]))
+            score = T.Bind(term(values, index, place, best[whole]))
             T.buffer_store(
                 winner,
                 T.Select(score > best[whole], vectors.cast(index, "float32"), winner[whole]),
                 [whole],
             )
             T.buffer_store(best, T.Select(score > best[whole], score, best[whole]), [whole])
+
+        self._each_in_row(compare)
         peak = self.combine("max", best[whole])
         first = self.combine("min", self.where(best[whole] >= peak, winner[whole], math.inf))
         return peak, T.Bind(T.int32(first))

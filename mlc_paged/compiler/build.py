@@ -3,6 +3,7 @@
 TVM and transformers take seconds to import, so they are imported only where work is due.
 """
 
+import functools
 import importlib.metadata
 import json
 import logging
@@ -16,13 +17,15 @@ from mlc_paged.artifact import Library, Manifest, Part, Recipe, digest, is_artif
 from mlc_paged.compiler import convert, model_config, tensor_checks
 from mlc_paged.compiler.checkpoint import TOKENIZER_EXTRAS, TOKENIZER_FILES, Checkpoint
 from mlc_paged.compiler.folder import Update, choose_folder, manifest_in, updating
+from mlc_paged.compiler.tuning_file import TUNE_AGAIN, read_tuning
 from mlc_paged.errors import UserError, blaming
 from mlc_paged.options import DEFAULT_CACHE_TYPE, BuildOptions, check_options_match
 from mlc_paged.target import Target
 from relax_models.config import LlamaConfig
 from relax_models.weights import WeightSpec, plan_weights
+from tir_kernels.tuning import Entries, Tuning, TuningError
 
-DTYPES = {"q0f32": "float32", "q0f16": "float16", "q0bf16": "bfloat16"}
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 log = logging.getLogger(__name__)
 AnyPart = TypeVar("AnyPart", bound=Part)
@@ -43,11 +46,17 @@ def build(model: str, options: BuildOptions) -> Path:
         ) from None
 
 
+def precision(quantization: str) -> tuple[str, int | None]:
+    """The dtype that a name like q4f16_1 stands for, and the bits of its quantized weights."""
+    return _DTYPES[quantization[2:].removesuffix("_1")], int(quantization[1]) or None
+
+
 def _choose_quantization(checkpoint: Checkpoint, target: Target, options: BuildOptions) -> str:
     if options.quantization != "auto":
-        if target.on_gpu and DTYPES[options.quantization] == "float32":
+        if target.on_gpu and precision(options.quantization)[0] == "float32":
+            others = (options.quantization.replace("f32", name) for name in ("bf16", "f16"))
             raise UserError(
-                f"{options.quantization} is for the CPU. On CUDA use q0bf16 or q0f16, or add "
+                f"{options.quantization} is for the CPU. On CUDA use {' or '.join(others)}, or add "
                 "--target cpu."
             )
         return options.quantization
@@ -79,7 +88,7 @@ def _read_recipe(
     config = replace(config, max_seq_len=length, windows=windows)
     if checkpoint.has_local_weights or not options.build_model_only:
         config = tensor_checks.settle_tying(checkpoint, config)
-    plan = plan_weights(config, DTYPES[quantization], target.on_gpu)
+    plan = plan_weights(config, *precision(quantization), target.on_gpu)
     stored_config, stored_plan = json.loads(
         json.dumps([asdict(config), [asdict(spec) for spec in plan]])
     )
@@ -90,13 +99,14 @@ def _read_recipe(
 
 
 def _weight_plan(recipe: Recipe) -> list[WeightSpec]:
-    return [WeightSpec(**spec) for spec in recipe.weight_plan]
+    return [WeightSpec.from_json(spec) for spec in recipe.weight_plan]
 
 
 def _if_current(part: AnyPart | None, key: str, folder: Path) -> AnyPart | None:
     return part if part and part.key == key and not part.first_damaged_file(folder) else None
 
 
+@functools.cache
 def code_key() -> str:
     """Changes with the code that makes artifacts."""
     roots = [
@@ -104,7 +114,7 @@ def code_key() -> str:
         for name in ("tir_kernels", "relax_models", "mlc_paged.compiler")
     ]
     sources = [
-        path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".cc")
+        path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".cc", ".json")
     ]
     return digest(b"".join(path.read_bytes() for path in sources))
 
@@ -116,15 +126,16 @@ def _config_key(checkpoint: Checkpoint, options_text: str) -> str:
     )
 
 
-def _library_key(recipe: Recipe, target: Target) -> str:
-    return digest(
-        [asdict(recipe), target.arch, importlib.metadata.version("apache-tvm"), code_key()]
-    )
+def _library_key(recipe: Recipe, target: Target, tuning: Entries) -> str:
+    version = importlib.metadata.version("apache-tvm")
+    return digest([asdict(recipe), target.arch, tuning, version, code_key()])
 
 
 def _build_checkpoint(checkpoint: Checkpoint, target: Target, options: BuildOptions) -> Path:
+    tuning = read_tuning(options.tuning, target) if options.tuning else {}
     quantization = _choose_quantization(checkpoint, target, options)
     words = [quantization, options.requested_cache_type or DEFAULT_CACHE_TYPE]
+    words += ["fp8"] if options.kv_cache_dtype == "fp8" else []
     words += [f"len{options.max_seq_len}"] if options.max_seq_len else []
     suffix = "-".join([*words, f"cuda-{target.arch}" if target.on_gpu else "cpu"])
     root = Path(options.artifact_path).expanduser().absolute()
@@ -172,9 +183,9 @@ def _build_checkpoint(checkpoint: Checkpoint, target: Target, options: BuildOpti
             library = old.library if old and old.recipe == recipe else None
         else:
             library = _if_current(
-                old.library if old else None, _library_key(recipe, target), folder
+                old.library if old else None, _library_key(recipe, target, tuning), folder
             )
-            library = library or _compile(recipe, target, update)
+            library = library or _compile(recipe, target, tuning, update)
         new = replace(new, library=library)
         if new == old:
             log.info("The artifact is up to date.")
@@ -208,7 +219,7 @@ def _convert_checkpoint(
     return replace(new, tokenizer=tokenizer, weights=weights)
 
 
-def _compile(recipe: Recipe, target: Target, update: Update) -> Library:
+def _compile(recipe: Recipe, target: Target, tuning: Entries, update: Update) -> Library:
     log.info("Compiling the library for %s", target.arch)
     started = time.monotonic()
     from mlc_paged.compiler.toolchain import require_compilers
@@ -217,16 +228,23 @@ def _compile(recipe: Recipe, target: Target, update: Update) -> Library:
     from mlc_paged.compiler.library import compile_library
     from relax_models.llama import llama_module
 
-    config, dtype = LlamaConfig(**recipe.config), DTYPES[recipe.quantization]
-    module = llama_module(
-        config, _weight_plan(recipe), target.arch, recipe.paged_kv_cache_type, dtype
-    )
+    config, dtype = LlamaConfig(**recipe.config), precision(recipe.quantization)[0]
+    choices, fp8 = Tuning(target.arch, tuning), recipe.kv_cache_dtype == "fp8"
+    try:
+        module = llama_module(
+            config, _weight_plan(recipe), choices, recipe.paged_kv_cache_type, dtype, fp8
+        )
+    except TuningError as error:
+        raise UserError(f"In --tuning, {error}. {TUNE_AGAIN}") from None
+    if tuning and not tuning.keys() & choices.used.keys():
+        log.warning("No entry of the tuning is for this model's shapes and formats.")
     path = update.scratch / "compiled.so"
     compile_library(module, target, path)
     path.rename(update.scratch / Library.name_for(path.read_bytes()))
     log.info("Compiled in %.0f s", time.monotonic() - started)
     tvm_version = importlib.metadata.version("apache-tvm")
-    return Library(_library_key(recipe, target), update.sizes("library-"), target.arch, tvm_version)
+    key = _library_key(recipe, target, tuning)
+    return Library(key, update.sizes("library-"), target.arch, tvm_version, tuning)
 
 
 def _recompile(folder: Path, options: BuildOptions) -> Path:
@@ -245,5 +263,8 @@ def _recompile(folder: Path, options: BuildOptions) -> Path:
             flag = (
                 f"cuda:{old.library.arch}" if old.library and cross_compiled else old.recipe.device
             )
-        update.commit(replace(old, library=_compile(old.recipe, Target.parse(flag), update)))
+        target = Target.parse(flag)
+        kept = old.library.tuning if old.library and old.library.arch == target.arch else {}
+        tuning = read_tuning(options.tuning, target) if options.tuning else kept
+        update.commit(replace(old, library=_compile(old.recipe, target, tuning, update)))
     return folder.absolute()

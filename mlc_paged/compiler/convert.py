@@ -1,8 +1,9 @@
 """Writes a checkpoint's weights and tokenizer in the form that an artifact holds."""
 
+import functools
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,32 +13,36 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 from tqdm import tqdm
 
-from mlc_paged.compiler import model_config
+from mlc_paged.compiler import model_config, quantize
 from mlc_paged.compiler.checkpoint import TOKENIZER_FILES, Checkpoint, refuse_lfs_pointer
-from mlc_paged.errors import UserError
+from mlc_paged.errors import UserError, blaming
 from relax_models.weights import WeightSpec
 
 PIECE_ELEMENTS = 2**23
 
 
-def _convert(checkpoint: Checkpoint, spec: WeightSpec) -> NDArray[Any]:
-    out = np.zeros(spec.shape, spec.dtype)
-    start = 0
+def _as_dtype(values: NDArray[Any], dtype: str, name: str) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        converted = values.astype(dtype, copy=False)
+    if dtype == "float16" and converted is not values and np.isinf(converted).any():
+        raise UserError(f"{name} has values too large for float16. Use a bf16 --quantization.")
+    return converted
+
+
+def convert_tensor(spec: WeightSpec, pieces: Callable[[str], Iterable[NDArray[Any]]]) -> NDArray[Any]:
+    """`pieces` gives a source's rows, some at a time."""
+    out, matrix, start = np.zeros(spec.shape, spec.dtype), spec.matrix, 0
     for turn, name in enumerate(spec.sources):
-        for piece in checkpoint.read_rows(name, PIECE_ELEMENTS):
-            with np.errstate(over="ignore"):
-                values = piece.astype(spec.dtype, copy=False)
-            if spec.dtype == "float16" and values is not piece and np.isinf(values).any():
-                raise UserError(
-                    f"{name} has values too large for float16. Use --quantization q0bf16."
-                )
-            if spec.panel is None:
-                out[start : start + len(piece)] = values
+        for piece in pieces(name):
+            panels, lanes = np.divmod(start + np.arange(len(piece)), matrix.panel if matrix else 1)
+            panels = panels * len(spec.sources) + turn if spec.interleave else panels
+            if matrix and matrix.bits:
+                with blaming(f"Cannot quantize {name}"):
+                    quantize.store(matrix, out, panels, lanes, piece)
+            elif matrix and matrix.panel > 1:
+                out[panels, :, lanes] = _as_dtype(piece, spec.dtype, name)
             else:
-                panels, lanes = np.divmod(start + np.arange(len(piece)), spec.panel)
-                out[panels * len(spec.sources) + turn if spec.interleave else panels, :, lanes] = (
-                    values
-                )
+                out[start : start + len(piece)] = _as_dtype(piece, spec.dtype, name)
             start += len(piece)
         if spec.interleave:
             start = 0
@@ -50,11 +55,12 @@ def _shard_of(spec: WeightSpec) -> str:
 
 def convert_weights(checkpoint: Checkpoint, plan: Iterable[WeightSpec], prefix: Path) -> None:
     """Writes a file a layer, `{prefix}-{layer}.safetensors`, so only one is ever in memory."""
+    pieces = functools.partial(checkpoint.read_rows, max_elements=PIECE_ELEMENTS)
     with tqdm(plan, desc="Converting weights", unit="tensor") as progress:
         for shard, specs in itertools.groupby(progress, _shard_of):
             path = f"{prefix}-{shard}.safetensors"
             try:
-                save_file({spec.name: _convert(checkpoint, spec) for spec in specs}, path)
+                save_file({spec.name: convert_tensor(spec, pieces) for spec in specs}, path)
             except SafetensorError as error:
                 raise UserError(f"Cannot write {path}: {error}.") from None
             os.chmod(path, prefix.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

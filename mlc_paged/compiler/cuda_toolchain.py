@@ -1,10 +1,12 @@
 """Makes TVM emit CUDA machine code, with or without a GPU or a CUDA toolkit on this machine."""
 
 import ctypes
+import functools
 import importlib.metadata
 import os
 import shutil
 import subprocess
+import tempfile
 from importlib import resources
 from pathlib import Path
 
@@ -45,6 +47,8 @@ def _compile_with_nvrtc(source: str, arch: str) -> bytearray:
     options = [f"--gpu-architecture={arch}", "-default-device"]
     options.append("-DINFINITY=__int_as_float(0x7f800000)")  # NVRTC has no math.h
     options += [f"-I{pathfinder.find_nvidia_header_directory(name)}" for name in ("cudart", "cccl")]
+    source = "struct __align__(64) CUtensorMap { char opaque[128]; };\n" + source  # nor cuda.h
+    options.append("--disable-warnings")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
@@ -115,18 +119,11 @@ def enable(arch: str, scratch: Path) -> None:
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_source, override=True)
 
 
-def compile_cublas_binding(scratch: Path) -> Path:
+@functools.cache
+def cublas_binding() -> bytes:
+    """An object file."""
     source = resources.files("tir_kernels.cuda") / "cublas.cc"
-    includes = [f"-I{path}" for path in tvm_ffi.libinfo.include_paths()]
-    _run(
-        cc.get_cc(),
-        "-std=c++17",
-        "-O1",
-        "-fPIC",
-        *includes,
-        "-c",
-        str(source),
-        "-o",
-        scratch / "cublas.o",
-    )
-    return scratch / "cublas.o"
+    flags = ["-std=c++17", "-O1", "-fPIC", *(f"-I{p}" for p in tvm_ffi.libinfo.include_paths())]
+    with tempfile.TemporaryDirectory() as scratch:
+        _run(cc.get_cc(), *flags, "-c", str(source), "-o", Path(scratch, "cublas.o"))
+        return Path(scratch, "cublas.o").read_bytes()

@@ -11,8 +11,11 @@ from tvm import IRModule, relax, tirx
 
 from mlc_paged.compiler import cuda_toolchain
 from mlc_paged.target import Target
+from tir_kernels.cuda import ptx
 
 TIR_PIPELINE = "mlc_paged"
+OVERLAP = "tirx.use_programtic_dependent_launch"  # as TVM spells it
+WAIT_THEMSELVES = ("tir_linear", "tir_decode_attention")
 
 
 def _map_calls(function: relax.Function, op_name: str, rewrite: Any) -> relax.Function:
@@ -76,6 +79,27 @@ def _keep_locals_on_stack(function: tirx.PrimFunc, _mod: IRModule, _context: Any
     return tvm_ffi.structural_map(function, (tirx.AllocBuffer, pin))
 
 
+@tirx.transform.prim_func_pass(opt_level=0)
+def _allow_overlap(function: tirx.PrimFunc, _mod: IRModule, _context: Any) -> tirx.PrimFunc:
+    """Programmatic dependent launch: on Hopper, a kernel may start before the last has ended."""
+    target = function.attrs.get("target")
+    if target is None or target.kind.name != "cuda" or Target(target.arch).capability < 90:
+        return function
+    return function.with_attr("tirx.kernel_launch_params", [OVERLAP])
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _wait_first(function: tirx.PrimFunc, _mod: IRModule, _context: Any) -> tirx.PrimFunc:
+    """A kernel that does not place its own wait gets one at its start."""
+    if OVERLAP not in function.attrs.get("tirx.kernel_launch_params", ()):
+        return function
+    if not function.attrs.get("global_symbol").startswith(WAIT_THEMSELVES):
+        start = [ptx.wait_for_earlier_kernels(), ptx.let_next_kernel_start()]
+        function = function.with_body(tirx.SeqStmt([*map(tirx.Evaluate, start), function.body]))
+    # With __restrict__, NVIDIA's compiler moves loads to before the wait.
+    return function.without_attr("tirx.noalias")
+
+
 def _tir_passes() -> tuple[Any, ...]:
     """Scheduled (S-TIR) and thread-level (TIRx) functions each need their own lowering."""
     lower_scheduled, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
@@ -86,6 +110,7 @@ def _tir_passes() -> tuple[Any, ...]:
 
     @tvm.transform.module_pass(opt_level=0)
     def lower(mod: IRModule, _context: Any) -> IRModule:
+        mod = _allow_overlap(mod)
         lowered = lower_scheduled(tirx.transform.Filter(is_scheduled)(mod))
         lowered.update(lower_explicit(tirx.transform.Filter(lambda f: not is_scheduled(f))(mod)))
         return lowered
@@ -93,7 +118,7 @@ def _tir_passes() -> tuple[Any, ...]:
     return (
         lower,
         lambda: tvm.transform.Sequential([_keep_locals_on_stack, finalize_host()]),
-        finalize_device,
+        lambda: tvm.transform.Sequential([_wait_first, finalize_device()]),
     )
 
 
@@ -115,8 +140,10 @@ def compile_library(mod: IRModule, target: Target, path: Path) -> None:
         addons = []
         if target.on_gpu:
             cuda_toolchain.enable(target.arch, scratch)
-            addons.append(cuda_toolchain.compile_cublas_binding(scratch))
-        with tvm_target:
+            addons.append(scratch / "cublas.o")
+            addons[0].write_bytes(cuda_toolchain.cublas_binding())
+        # TVM's pass can hoist an expression above its variable, and LLVM and NVRTC have their own.
+        with tvm_target, tvm.transform.PassContext(disabled_pass=["tirx.CommonSubexprElim"]):
             executable = tvm.compile(
                 mod, tvm_target, relax_pipeline=_relax_passes(), tir_pipeline=TIR_PIPELINE
             )

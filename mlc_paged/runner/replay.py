@@ -8,7 +8,8 @@ from mlc_paged.runtime.model import CompiledModel, Logits
 FUNCTIONS = ("decode", "evaluate_multi_query", "decode_multi_query")
 # Of the difference between two rows of logits, relative to their spread. A wrong mask or page
 # gives about 1; the rest is rounding, which other tile and split shapes do in another order.
-TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
+# They go by the cache's dtype: in fp8, a key that rounds the other way changes by up to 12%.
+TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15, "uint8": 0.25}
 PREFILL_TOKENS = 2048
 
 
@@ -45,7 +46,7 @@ def check_replay(model: CompiledModel, prompt: list[int], output: list[int]) -> 
         )
         for function in FUNCTIONS[1:]:
             difference = _relative_difference(want, run(function, start, end))
-            if not difference <= TOLERANCES[model.metadata["dtype"]]:
+            if not difference <= TOLERANCES[model.metadata["kv_cache_dtype"]]:
                 raise UserError(
                     f"Check failed: {function} and decode differ by {difference:.2g} of the "
                     f"logits' spread at positions {start} to {end - 1}. Build the artifact again."

@@ -1,5 +1,6 @@
 """Runs the engine's steps: a forward pass and the sampling of its logits, on the device."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -63,18 +64,17 @@ class Executor:
         self._scratch = self.device.empty([2 * max_samples, scratch_width(models)], "float32")
         self._next_half = self._num_drafted = 0
 
-    @property
+    @functools.cached_property
     def cheap_rows(self) -> float:
         """About how many rows a step can have before arithmetic outlasts reading the weights."""
+        metadata = self.models[TARGET].metadata
+        bits = min((w["bits"] for w in metadata["weights"] if w["bits"]), default=0)
+        bits = bits or 8 * np.dtype(metadata["dtype"]).itemsize
         if self.device.on_gpu:
-            return 128
-        return (
-            min(3 * num_threads(), 24)
-            * np.dtype(self.models[TARGET].metadata["dtype"]).itemsize
-            / 2
-        )
+            return 128 if bits == 16 else 4 * bits
+        return min(3 * num_threads(), 24) * max(bits, 12) / 16
 
-    @property
+    @functools.cached_property
     def draft_cost(self) -> float:
         """A draft step's time over a target step's."""
         sizes = [weight_bytes(model.metadata["weights"]) for model in self.models]

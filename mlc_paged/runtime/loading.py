@@ -87,5 +87,5 @@ def dummy_weights(library: Any, specs: list[dict[str, Any]], device: Device) -> 
             )
         else:
             tensors.append(device.empty(shape, dtype))
-            library["_fill_dummy"](seed, view(tensors[-1], [math.prod(shape)]))
+            library[f"_fill_dummy{spec['bits'] or ''}"](seed, view(tensors[-1], [math.prod(shape)]))
     return tensors

@@ -14,6 +14,8 @@ SHAPES = [
     Shape(32, 32, 96, "float16"),
     Shape(24, 1, 16, "float16"),
     Shape(4, 2, 12, "float32"),
+    Shape(32, 8, 128, "bfloat16", fp8=True),
+    Shape(6, 2, 80, "float16", fp8=True),
 ]
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from mlc_paged.compiler.build import code_key
 from mlc_paged.runtime.device import Device, read, write
-from tir_kernels.layout import BLOCK_SIZES, RUN, CacheLayout
+from tir_kernels.layout import AttentionSpec
+from tir_kernels.tuning import Tuning
 
 LAYERS, LAYER = 2, 1
 TOLERANCES = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}  # by the dtype of the output
@@ -20,9 +21,10 @@ class Shape:
     dim: int = 64
     dtype: str = "bfloat16"
     window: int | None = None
+    fp8: bool = False
 
     def __str__(self):
-        return f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}-{self.window}"
+        return f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}-{self.window}" + "-fp8" * self.fp8
 
 
 def reference(q, k, v, window=None):
@@ -44,26 +46,25 @@ def reference(q, k, v, window=None):
 
 @functools.cache
 def layer_for(machine, cache_type, shape):
-    target, block_size = machine.target, BLOCK_SIZES[cache_type]
+    target, heads = machine.target, (shape.heads, shape.kv_heads, shape.dim)
+    spec = AttentionSpec.of(heads, cache_type, shape.dtype, machine.on_gpu, shape.fp8)
     path = machine.folder / f"attention-{target.arch}-{cache_type}-{shape}-{code_key()}.so"
     if not path.exists():
         from mlc_paged.compiler.library import compile_library
         from relax_models.attention_only import attention_module
-        from relax_models.ops import make_ops
+        from relax_models.targets import make_ops
 
-        ops = make_ops(target.arch, block_size, shape.heads, shape.kv_heads, shape.dim, shape.dtype)
+        ops = make_ops(Tuning(target.arch), spec)
         compile_library(attention_module(ops, shape.window), target, path)
     machine.skip_unless_runnable()
-    return Layer(Device(machine.on_gpu), path, block_size, shape)
+    return Layer(Device(machine.on_gpu), path, spec.layout, shape)
 
 
 class Layer:
-    def __init__(self, device, path, block_size, shape):
-        self.device, self.block_size, self.shape = device, block_size, shape
+    def __init__(self, device, path, layout, shape):
+        self.device, self.layout, self.shape = device, layout, shape
         self.library = device.open_library(path)
-        self.layout = CacheLayout(
-            block_size, shape.kv_heads, shape.dim, shape.dtype, 1 if device.on_gpu else RUN
-        )
+        self.block_size, self.cache_dtype = layout.block_size, "float8_e4m3fn" if shape.fp8 else shape.dtype
         self.activation_dtype = shape.dtype if device.on_gpu else "float32"
         self.tolerance = TOLERANCES[self.activation_dtype]
         self.rng = np.random.default_rng(0)
@@ -71,7 +72,7 @@ class Layer:
 
     def normal(self, tokens, heads):
         values = self.rng.standard_normal((tokens, heads, self.shape.dim), np.float32)
-        return values.astype(self.shape.dtype).astype(np.float32)
+        return values.astype(self.cache_dtype).astype(np.float32)
 
     def random_sequence(self, length, queries):
         shape = self.shape
@@ -87,7 +88,7 @@ class Layer:
 
     def new_cache(self, num_blocks, fill=np.nan):
         return self.device.upload(
-            np.full((LAYERS, num_blocks, self.layout.block_elements), fill, self.shape.dtype)
+            np.full((LAYERS, num_blocks, self.layout.block_elements), fill, self.cache_dtype).view(self.layout.storage_dtype)
         )
 
     def write(self, cache, slots, k, v, q=None, positions=None, frequencies=None):
@@ -105,7 +106,7 @@ class Layer:
     def contents(self, cache):
         """Keys and values as [layer, slot, KV head, D]."""
         offset, head, dim = np.ogrid[: self.block_size, : self.shape.kv_heads, : self.shape.dim]
-        blocks = read(cache).astype(np.float64)
+        blocks = read(cache).view(self.cache_dtype).astype(np.float64)
         return [
             blocks[:, :, index(head, offset, dim)].reshape(
                 len(blocks), -1, self.shape.kv_heads, self.shape.dim
@@ -137,11 +138,11 @@ class Layer:
         return cache, tables
 
     def attend_stored(
-        self, kind, q, seq_lens, query_lens, cache, tables, num_tasks=64, min_keys=256
+        self, kind, q, seq_lens, query_lens, cache, tables, num_tasks=64, min_keys=256, wave_keys=128
     ):
         tables = self.ints(tables)
         plan = self.library[f"plan_{kind}"](
-            self.ints(seq_lens), tables, self.ints(query_lens), len(q), num_tasks, min_keys
+            self.ints(seq_lens), tables, self.ints(query_lens), len(q), num_tasks, min_keys, wave_keys
         )
         for part in plan:
             if part.dtype == "float32":

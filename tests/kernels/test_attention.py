@@ -72,7 +72,7 @@ def test_slots_past_the_length_have_no_weight(layer, kind):
 def test_short_split_and_padding_rows_share_a_batch(layer):
     sequences = [layer.random_sequence(n, 1) for n in (1, 4097, 0)]
     got = layer.check("decode", sequences, min_keys=576)
-    assert list(layer.decode_items[:10, NUM_SPLITS]) == [8] * 8 + [1, 1]
+    assert list(layer.decode_items[:10, NUM_SPLITS]) == [1] + [8] * 8 + [1]
     assert not got[2].any()
 
 
@@ -82,8 +82,8 @@ def test_more_splits_than_are_merged_at_once(layer):
 
 
 def test_a_split_can_be_wholly_masked_for_the_first_query(layer):
-    layer.check("multi_query", [layer.random_sequence(259, 4)])
-    assert list(layer.decode_items[:2, KEY_START]) == [0, 256]
+    layer.check("multi_query", [layer.random_sequence(259, 4)], min_keys=16)
+    assert layer.decode_items[16, KEY_START] == 256
 
 
 @pytest.mark.parametrize("kind", ["multi_query", "prefill"])

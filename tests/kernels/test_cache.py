@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
-from tests.kernels.harness import LAYER, LAYERS, TOLERANCES
+from tests.kernels.conftest import SHAPES
+from tests.kernels.harness import LAYER, LAYERS, TOLERANCES, layer_for
 
 
 def rotate(x, positions, frequencies):
@@ -28,8 +30,22 @@ def test_write_rotates_and_touches_only_its_slots(any_layer):
     live = slots >= 0
     want[:, LAYER, slots[live]] = rotate(k, positions, frequencies)[live], v[live]
     keys, values = layer.contents(cache)
-    np.testing.assert_allclose(keys, want[0], rtol=TOLERANCES[layer.shape.dtype] / 2, atol=1e-5)
+    # Half a step of fp8, after a rounding to 16 bits on CUDA.
+    rtol, atol = (0.067, 2**-10) if layer.shape.fp8 else (TOLERANCES[layer.shape.dtype] / 2, 1e-5)
+    np.testing.assert_allclose(keys, want[0], rtol=rtol, atol=atol)
     np.testing.assert_array_equal(values, want[1])
+
+
+@pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape.fp8], ids=str)
+def test_fp8_rounds_every_16_bit_value_to_nearest_even_and_reads_it_back(machine, shape):
+    layer = layer_for(machine, "vllm", shape)
+    with np.errstate(invalid="ignore"):
+        values = np.arange(2**16, dtype=np.uint16).view(shape.dtype).astype(np.float32)
+    v = np.resize(values[np.isfinite(values)], (512, shape.kv_heads, shape.dim))
+    want = np.clip(v, -448, 448).astype("float8_e4m3fn").astype(np.float64)
+    alone = [(layer.normal(1, shape.heads), 0 * one[None], one[None]) for one in v]
+    got = layer.attend("decode", alone)  # a lone key's weight is 1
+    np.testing.assert_array_equal(got[:, :: shape.heads // shape.kv_heads], want)
 
 
 def test_more_than_65535_tokens_in_a_write(layer):
@@ -45,9 +61,9 @@ def test_more_than_65535_tokens_in_a_write(layer):
 def test_copy_blocks_covers_every_layer_and_applies_pairs_in_order(any_layer):
     layer = any_layer
     blocks = layer.rng.standard_normal((3, 5, layer.layout.block_elements)).astype(
-        layer.shape.dtype
+        layer.cache_dtype
     )
-    cache = layer.device.upload(blocks)
+    cache = layer.device.upload(blocks.view(layer.layout.storage_dtype))
     before = layer.contents(cache)
     layer.library["copy_blocks"](cache, layer.ints([[4, 0], [1, 2], [2, 3]]))
     for got, old in zip(layer.contents(cache), before, strict=True):

@@ -19,9 +19,10 @@ from tir_kernels.cpu.vectors import (
     prefetch,
     splat,
 )
+from tir_kernels.fp8 import from_cache
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
-from tir_kernels.tuning import CpuTuning
+from tir_kernels.knobs import CpuTile
 
 TILE_QUERIES = MAX_DECODE_QUERIES
 TILE_RUNS = 4
@@ -46,15 +47,15 @@ class Task:
     def __init__(
         self,
         spec: AttentionSpec,
-        tuning: CpuTuning,
+        tile: CpuTile,
         item: Item,
         head: Expr,
         cache: Buffer,
         layer: Expr,
     ) -> None:
         self.spec, self.item, self.head, self.cache, self.layer = spec, item, head, cache, layer
-        self.tile_rows = min(tuning.tile_rows, MAX_TILE_ROWS)
-        self.width = math.gcd(spec.head_dim, tuning.tile_width)
+        self.tile_rows = min(tile.rows, MAX_TILE_ROWS)
+        self.width = math.gcd(spec.head_dim, tile.width)
         self.num_rows = item.num_queries * spec.group
         max_rows = TILE_QUERIES * spec.group
         self.queries = T.alloc_local((max_rows, spec.head_dim), "float32")
@@ -74,7 +75,8 @@ class Task:
 
         def read(offset: Expr) -> Expr:
             T.evaluate(prefetch(self.cache.ptr_to([self.layer, blocks[1], starts[1] + offset])))
-            return self.cache[self.layer, blocks[0], lanes(starts[0] + offset, width)]
+            stored = self.cache[self.layer, blocks[0], lanes(starts[0] + offset, width)]
+            return from_cache(self.spec.layout, stored)
 
         return read
 
@@ -214,7 +216,7 @@ class Task:
 def _merge_splits(
     spec: AttentionSpec, item: Item, index: Expr, kv_head: Expr, partials: Buffer, out: Buffer
 ) -> None:
-    """Combines by log-sum-exp the splits that start at item `index`."""
+    """Combines by log-sum-exp the splits whose partials start at `index`."""
     dim = T.meta_var(spec.head_dim)
     for row in range(item.num_queries * spec.group):
         peak: T.float32 = NO_MAXIMUM
@@ -234,7 +236,7 @@ def _merge_splits(
             out[token, first + i] = values[i] * _reciprocal(total)
 
 
-def attention(spec: AttentionSpec, tuning: CpuTuning) -> PrimFunc:
+def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
     layout, kv_heads = spec.layout, spec.num_kv_heads
 
     @T.prim_func
@@ -255,7 +257,7 @@ def attention(spec: AttentionSpec, tuning: CpuTuning) -> PrimFunc:
             T.int64(),
         )
         q = T.match_buffer(q_, (tokens, spec.num_heads * spec.head_dim), "float32")
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.dtype)
+        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         partials = T.match_buffer(
@@ -264,26 +266,33 @@ def attention(spec: AttentionSpec, tuning: CpuTuning) -> PrimFunc:
             "float32",
         )
         out = T.match_buffer(out_, (tokens, spec.num_heads * spec.head_dim), "float32")
-        # Workers take tasks in turn, because neighbouring tasks are about equally long.
-        workers: T.int32 = T.call_packed("runtime.NumThreads")
-        for worker in T.parallel(workers):
-            for number in range(worker, T.int32(num_items) * kv_heads, workers):
-                item = Item(items, number // kv_heads)
-                if item.num_queries > 0:
-                    task = Task(spec, tuning, item, number % kv_heads, cache, layer)
-                    task.start(q)
-                    for first_key in range(item.key_start, item.key_end, TILE_KEYS):
-                        task.attend(tables, first_key)
-                    task.finish(partials, number // kv_heads, out)
-        if Item(items, 0).num_splits > 1:
-            for worker in T.parallel(workers):
-                for number in range(
-                    worker, T.int32(T.min(num_items, num_partials)) * kv_heads, workers
-                ):
+        threads: T.int32 = T.call_packed("runtime.NumThreads")
+        num_tasks: T.int32 = 0
+        most_splits: T.int32 = 0
+        for index in range(num_items):
+            item = Item(items, index)
+            num_tasks += T.Select(item.num_queries > 0, kv_heads, 0)
+            most_splits = T.max(most_splits, item.num_splits)
+        if num_tasks > 0:
+            for thread in T.parallel(threads):
+                # Threads take tasks in turn, because neighbouring tasks are about equally long.
+                turn: T.int32 = 0
+                for index, head in T.grid(T.int32(num_items), kv_heads):
+                    item = Item(items, index)
+                    if item.num_queries > 0:
+                        if turn % threads == thread:
+                            task = Task(spec, tile, item, head, cache, layer)
+                            task.start(q)
+                            for first_key in range(item.key_start, item.key_end, TILE_KEYS):
+                                task.attend(tables, first_key)
+                            task.finish(partials, item.first_partial(index - item.seq) + item.split, out)
+                        turn += 1
+        if most_splits > 1:
+            for thread in T.parallel(threads):
+                for number in range(thread, T.int32(num_items) * kv_heads, threads):
                     item = Item(items, number // kv_heads)
                     if item.num_splits > 1 and item.split == 0:
-                        _merge_splits(
-                            spec, item, number // kv_heads, number % kv_heads, partials, out
-                        )
+                        first: T.let = item.first_partial(number // kv_heads - item.seq)
+                        _merge_splits(spec, item, first, number % kv_heads, partials, out)
 
     return attention

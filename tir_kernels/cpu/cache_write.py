@@ -5,7 +5,8 @@ import math
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cpu.vectors import cast, lanes
+from tir_kernels.cpu.vectors import lanes
+from tir_kernels.fp8 import to_cache
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, IN_WHOLE_RUN, OFFSET
@@ -18,7 +19,7 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
     the second.
     """
     layout, dim, half = spec.layout, spec.head_dim, spec.head_dim // 2
-    heads, kv_heads, dtype = spec.num_heads, spec.num_kv_heads, spec.layout.dtype
+    heads, kv_heads, dtype = spec.num_heads, spec.num_kv_heads, layout.storage_dtype
     width = math.gcd(half, 16)
 
     @T.inline
@@ -73,14 +74,14 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
             if block >= 0:
                 for i in range(0, dim, width):
                     value: T.let = qkv[token, lanes((heads + kv_heads + head) * dim + i, width)]
-                    cache[layer, block, lanes(layout.value_index(head, offset, i), width)] = cast(
-                        value, dtype
+                    cache[layer, block, lanes(layout.value_index(head, offset, i), width)] = to_cache(
+                        layout, value
                     )
                 if places[token, IN_WHOLE_RUN] == 0:
                     rotate(inputs, token, heads + head, keys, 0, 0)
                     for i in range(dim):
-                        cache[layer, block, layout.key_index(head, offset, i)] = cast(
-                            keys[0, i], dtype
+                        cache[layer, block, layout.key_index(head, offset, i)] = to_cache(
+                            layout, keys[0, i]
                         )
                 elif offset % RUN == 0:
                     # A run's first token transposes the keys of all, to store whole vectors.
@@ -90,6 +91,6 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
                         column: T.let = keys.view(RUN * dim)[T.ramp(i, dim, RUN)]
                         cache[
                             layer, block, lanes(layout.key_index(head, offset // RUN * RUN, i), RUN)
-                        ] = cast(column, dtype)
+                        ] = to_cache(layout, column)
 
     return with_optional(rope_and_write, norms=norm_eps is not None)

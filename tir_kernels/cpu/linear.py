@@ -12,7 +12,9 @@ from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, own_function, prefetch
 from tir_kernels.signature import with_optional
-from tir_kernels.tuning import PANEL, CpuTuning
+from tir_kernels.knobs import CpuTile
+from tir_kernels.matrix import GROUP, PANEL, Matrix
+from tir_kernels.cpu.integers import IntegerTile
 
 Epilogue = Literal["store", "add", "silu_gate"]
 
@@ -21,19 +23,15 @@ PREFETCH_STEPS = 64
 
 
 def linear(
-    weight_shape: tuple[int, ...],
-    dtype: str,
-    width: int,
-    epilogue: Epilogue,
-    has_bias: bool,
-    tuning: CpuTuning,
+    matrix: Matrix, width: int, epilogue: Epilogue, has_bias: bool, tile: CpuTile, arch: str
 ) -> PrimFunc:
-    """out[rows, width] from x[rows, K] and a weight packed `[panels, K, PANEL]`.
+    """out[rows, width] from rows as `inputs.prepare` leaves them.
 
     A task is two panels. With `silu_gate` they are a panel of gates and its panel of ups.
     """
-    panels, depth, _ = weight_shape
-    tile_rows, tile_panels = tuning.tile_rows, tuning.tile_width // PANEL
+    panels, depth = matrix.num_panels, matrix.depth
+    x_width, x_dtype = (matrix.num_blocks * GROUP, "int16") if matrix.bits else (depth, "float32")
+    tile_rows, tile_panels = tile.rows, tile.width // PANEL
     whole = lanes(0, PANEL)
 
     def load(weight: Buffer, panel: Expr, k: Expr) -> Expr:
@@ -64,37 +62,41 @@ def linear(
 
     @T.inline
     def multiply(
-        x: Buffer,
-        weight: Buffer,
+        operands: tuple[Buffer, Buffer, Buffer],
         result: Buffer,
         first_row: Expr,
         height: Expr,
         task: Expr,
         parts: int,
     ) -> None:
+        x, _, weight = T.meta_var(operands)
         for half in range(2 // parts):
             own_function("tile")
             acc = T.alloc_local((tile_rows, parts, PANEL), "float32")
             for row in T.unroll(tile_rows):
                 for part in T.unroll(parts):
                     acc[row, part, whole] = T.broadcast(T.float32(0), PANEL)
-            multiply_tile(
-                acc,
-                height,
-                depth,
-                lambda row, k: x[first_row + row, k],
-                lambda k, part: load(weight, 2 * task + half + part, k),
-            )
+            if matrix.bits is None:
+                multiply_tile(
+                    acc,
+                    height,
+                    depth,
+                    lambda row, k: x[first_row + row, k],
+                    lambda k, part: load(weight, 2 * task + half + part, k),
+                )
+            else:
+                IntegerTile(matrix, arch, *operands).multiply(acc, first_row, height, 2 * task + half)
             for row in T.unroll(tile_rows):
                 if row < height:
                     for part in T.unroll(parts):
                         result[row, half + part, whole] = acc[row, part, whole]
 
     @T.prim_func
-    def linear(x_: T.handle, weight_: T.handle, bias_: T.handle, out_: T.handle) -> None:
+    def linear(x_: T.handle, scales_: T.handle, weight_: T.handle, bias_: T.handle, out_: T.handle) -> None:
         rows = T.int64()
-        x = T.match_buffer(x_, (rows, depth), "float32")
-        weight = T.match_buffer(weight_, weight_shape, dtype)
+        x = T.match_buffer(x_, (rows, x_width), x_dtype)
+        scales = T.match_buffer(scales_, (rows, matrix.num_blocks), "float32")
+        weight = T.match_buffer(weight_, matrix.shape, matrix.storage_dtype)
         bias = T.match_buffer(bias_, (2 * width if epilogue == "silu_gate" else width,), "float32")
         out = T.match_buffer(out_, (rows, width), "float32")
         for block in range(T.ceildiv(rows, ROW_BLOCK)):
@@ -109,9 +111,9 @@ def linear(
                         if T.int32(count) == height:
                             # Few rows leave registers for both panels, which hides FMA latency.
                             if height * 2 < tile_rows * tile_panels:
-                                multiply(x, weight, result, first, height, task, 2)
+                                multiply((x, scales, weight), result, first, height, task, 2)
                             else:
-                                multiply(x, weight, result, first, height, task, tile_panels)
+                                multiply((x, scales, weight), result, first, height, task, tile_panels)
                     for row in range(count):
                         if has_bias:
                             add_bias(bias, result, row, task)
@@ -127,4 +129,4 @@ def linear(
                                     out, first + row, (2 * task + half) * PANEL, result, row, half
                                 )
 
-    return with_optional(linear, bias=has_bias)
+    return with_optional(linear, scales=matrix.bits is not None, bias=has_bias)

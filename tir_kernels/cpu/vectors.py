@@ -21,12 +21,32 @@ def cast(vector: Expr, dtype: str) -> Expr:
     return T.cast(vector, f"{dtype}x{count}" if count > 1 else dtype)
 
 
+def reinterpret(vector: Expr, dtype: str) -> Expr:
+    count = vector.ty.dtype.lanes
+    return T.reinterpret(f"{dtype}x{count}" if count > 1 else dtype, vector)
+
+
 def splat(value: Expr | float, count: int) -> Expr:
     return T.broadcast(T.float32(value), count)
 
 
 def largest(vector: Expr) -> Expr:
-    return T.call_llvm_pure_intrin("float32", "llvm.vector.reduce.fmax", vector)
+    is_float = "float" in str(vector.ty.dtype)
+    dtype, name = ("float32", "fmax") if is_float else ("int32", "smax")
+    return T.call_llvm_pure_intrin(dtype, f"llvm.vector.reduce.{name}", vector)
+
+
+def total(vector: Expr) -> Expr:
+    return T.call_llvm_pure_intrin("float32", "llvm.vector.reduce.fadd", T.float32(0), vector)
+
+
+def parallel_if(condition: Expr, count: Expr, step: Callable[[Expr], None]) -> None:
+    """Runs a loop on all threads, or on this one where waking the others would take longer."""
+    with T.If(condition):
+        with T.Then(), T.parallel(0, count) as i:
+            step(i)
+        with T.Else(), T.serial(0, count) as i:
+            step(i)
 
 
 def prefetch(address: Expr) -> Expr:

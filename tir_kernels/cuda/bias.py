@@ -10,7 +10,7 @@ def put_bias(width: int, dtype: str, add: bool) -> PrimFunc:
     """Sets each row to the bias, or adds the bias to it."""
 
     @T.prim_func
-    def put_bias(bias_: T.handle, out_: T.handle) -> None:
+    def put_bias(out_: T.handle, bias_: T.handle) -> None:
         rows = T.int64()
         bias = T.match_buffer(bias_, (width,), "float32")
         out = T.match_buffer(out_, (rows, width), dtype)

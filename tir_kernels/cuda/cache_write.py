@@ -3,7 +3,8 @@
 from tvm.script import tirx as T
 from tvm.tirx import PrimFunc
 
-from tir_kernels.cuda.tiles import CHUNK
+from tir_kernels.cuda.ptx import CHUNK
+from tir_kernels.fp8 import to_cache
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, OFFSET
@@ -37,7 +38,7 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
         norms = T.match_buffer(norms_, (2 * dim,), "float32")
         rotations = T.match_buffer(rotations_, (tokens, dim), "float32")
         places = T.match_buffer(places_, (tokens, 3), "int32")
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
+        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
         q = T.match_buffer(q_, (tokens, spec.num_heads * dim), dtype)
         T.device_entry()
         task = T.cta_id([T.int32(T.ceildiv(tokens, RUN)) * all_heads])
@@ -89,17 +90,16 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
                     for i in T.vectorized(CHUNK):
                         q[token, head * dim + start + i] = x[side, i]
                 elif block >= 0:
-                    if head < first_value:
-                        for i in T.vectorized(CHUNK):
-                            cache[
-                                layer, block, layout.key_index(head - first_key, offset, start) + i
-                            ] = x[side, i]
+                    index: T.let = T.Select(
+                        head < first_value,
+                        layout.key_index(head - first_key, offset, start),
+                        layout.value_index(head - first_value, offset, start),
+                    )
+                    if layout.fp8:
+                        for i in T.unroll(CHUNK):
+                            cache[layer, block, index + 2 * i] = to_cache(layout, T.float32(x[side, i]))
                     else:
                         for i in T.vectorized(CHUNK):
-                            cache[
-                                layer,
-                                block,
-                                layout.value_index(head - first_value, offset, start) + i,
-                            ] = x[side, i]
+                            cache[layer, block, index // CHUNK * CHUNK + i] = x[side, i]
 
     return with_optional(rope_and_write, norms=norm_eps is not None)

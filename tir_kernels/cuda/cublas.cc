@@ -67,13 +67,15 @@ int TypeOf(TensorView tensor) {
 }
 
 // out = x · weightᵀ, or out += x · weightᵀ. `out` has the type of the inputs or float32.
-void Linear(TensorView x, TensorView weight, int64_t add, TensorView out) {
+// The weight's rows may be padded. With fewer than `min_rows`, other kernels have done the work.
+void Linear(int64_t min_rows, TensorView x, TensorView weight, int64_t add, TensorView out) {
+  if (x.size(0) < min_rows) return;
   static const Api gemm(kCublas, "cublasGemmEx");
   const int rows = x.size(0), depth = x.size(1), width = weight.size(0);
   const float alpha = 1, beta = add ? 1 : 0;
   gemm(Handle(x.device().device_id), kTransposed, kPlain, width, rows, depth, &alpha,
-       weight.data_ptr(), TypeOf(weight), depth, x.data_ptr(), TypeOf(x), depth, &beta,
-       out.data_ptr(), TypeOf(out), width, kComputeFloat32, kDefaultAlgorithm);
+       weight.data_ptr(), TypeOf(weight), static_cast<int>(weight.size(1)), x.data_ptr(), TypeOf(x),
+       depth, &beta, out.data_ptr(), TypeOf(out), width, kComputeFloat32, kDefaultAlgorithm);
 }
 
 }  // namespace

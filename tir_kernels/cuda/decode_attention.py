@@ -1,20 +1,23 @@
 """Split-KV attention for sequences with 1 to 16 new tokens, merged without a second launch.
 
-A block takes one item and KV head. It needs a warp for each 16 rows, and the warps left over
+A block takes one worker's items, for one KV head. It needs a warp for each 16 rows, and the warps left over
 share out the runs of each tile, so one query and many queries both keep the whole block working on
 a single read of K and V. The warps' results merge in shared memory. Those of a split sequence then
 go to scratch, and the block that arrives last merges them.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cuda.tiles import WARP_ROWS, Pipeline, WarpSoftmax, exp2, pack, reciprocal
+from tir_kernels.cuda import ptx
+from tir_kernels.cuda.ptx import exp2, pack
+from tir_kernels.cuda.tiles import Pipeline, WarpSoftmax, reciprocal
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
-from tir_kernels.tuning import Tile
+from tir_kernels.knobs import WARP_ROWS, Tile
 
 LANES = 4  # values that a thread merges
 MAXIMUM, TOTAL = LANES, LANES + 1  # where it keeps their statistics
@@ -107,11 +110,98 @@ def _spill(warp: WarpSoftmax, results: Buffer, first_row: Expr) -> None:
             )
 
 
+@T.meta_class
+class Task:
+    """A block's work on one item."""
+
+    def __init__(self, pipeline: Pipeline, item: Item, spec: AttentionSpec, row_tile: Expr) -> None:
+        self.pipeline, self.item, self.spec, self.row_tile = pipeline, item, spec, row_tile
+        self.tile, self.kv_head, self.thread = pipeline.tile, pipeline.kv_head, pipeline.thread
+        block_rows, self.runs = WARP_ROWS * self.tile.warps, self.tile.keys // RUN
+        self.first_row = row_tile * block_rows
+        self.num_rows = T.Bind(T.min(item.num_queries * spec.group - self.first_row, block_rows))
+        self.row_warps = T.Bind(T.max(T.ceildiv(self.num_rows, WARP_ROWS), 1))
+        self.key_warps = T.Bind(T.min(T.truncdiv(self.tile.warps, self.row_warps), self.runs))
+        self.merge = Merge(spec)
+
+    def pieces(self) -> Any:
+        """A loop over this thread's share of the rows' values."""
+        count = self.num_rows * (self.spec.head_dim // LANES)
+        return T.serial(self.thread, count, step=32 * self.tile.warps)
+
+    def locate(self, piece: Expr) -> tuple[Expr, Expr]:
+        per_row = self.spec.head_dim // LANES
+        return piece // per_row, piece % per_row * LANES
+
+    @T.inline
+    def attend(self, q: Buffer, results: Buffer) -> None:
+        pipeline, item, index = T.meta_var((self.pipeline, self.item, self.thread // 32))
+        warp = WarpSoftmax(self.spec, 1, self.thread % 32)
+        key_warp: T.let = T.truncdiv(index, self.row_warps)
+        pipeline.start(item)
+        own_rows: T.let = (index - key_warp * self.row_warps) * WARP_ROWS
+        warp.start(q, item, self.kv_head, self.first_row + own_rows)
+        for step in range(pipeline.num_tiles(item)):
+            pipeline.advance(item, step)
+            if key_warp < self.key_warps:
+                for run in range(key_warp, self.runs, self.key_warps):
+                    warp.score(pipeline.keys, step % self.tile.stages, run * RUN)
+                    warp.mask(pipeline.first_key(item, step) + run * RUN)
+                    warp.softmax()
+                    warp.accumulate(pipeline.values, step % self.tile.stages, run * RUN)
+        warp.finish()
+        T.cuda.cta_sync()
+        _spill(warp, results, index * WARP_ROWS)
+        T.cuda.cta_sync()
+
+    @T.inline
+    def merge_warps(self, results: Buffer, partials: Buffer, worker: Expr, out: Buffer) -> None:
+        for piece in self.pieces():
+            row, column = T.meta_var(self.locate(piece))
+            self.merge.gather(
+                self.key_warps,
+                min(self.runs, self.tile.warps),
+                "ld.shared",
+                column,
+                lambda part, i: results.ptr_to([part * self.row_warps * WARP_ROWS + row, i]),
+            )
+            if self.item.num_splits == 1:
+                self.merge.store(out, self.item, self.kv_head, self.first_row + row, column)
+            else:
+                slot: T.let = self.item.first_partial(worker) + self.item.split
+                self.merge.store_partial(partials, [slot, self.kv_head, self.first_row + row], column)
+        T.cuda.cta_sync()
+
+    @T.inline
+    def merge_splits(self, partials: Buffer, arrivals: Buffer, worker: Expr, out: Buffer) -> None:
+        item, kv_head = T.meta_var((self.item, self.kv_head))
+        first: T.let = item.first_partial(worker)
+        slot: T.let = self.row_tile * T.int32(partials.ty.shape[0]) + first
+        earlier: T.uint32 = T.uint32(0)
+        if self.thread == 0:
+            # Releases the block's partial rows, acquires the others', and wraps to zero.
+            T.ptx["atom.acq_rel.gpu.global.inc.u32"](
+                earlier,
+                arrivals.ptr_to([slot * self.spec.num_kv_heads + kv_head]),
+                T.uint32(item.num_splits - 1),
+            )
+        if T.cuda.syncthreads_or(earlier == T.uint32(item.num_splits - 1)) != 0:
+            for piece in self.pieces():
+                row, column = T.meta_var(self.locate(piece))
+                self.merge.gather(
+                    item.num_splits,
+                    SPLITS_IN_FLIGHT,
+                    "ld.global.cg",
+                    column,
+                    lambda part, i: partials.ptr_to([first + part, kv_head, self.first_row + row, i]),
+                )
+                self.merge.store(out, item, kv_head, self.first_row + row, column)
+
+
 def decode_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
-    """`arrivals` has a zero for each split item, KV head and row tile, and is left that way."""
+    """`arrivals` has a zero for each partial, KV head and row tile, and is left that way."""
     layout, dtype, kv_heads, dim = spec.layout, spec.layout.dtype, spec.num_kv_heads, spec.head_dim
-    threads, block_rows, runs = 32 * tile.warps, WARP_ROWS * tile.warps, tile.keys // RUN
-    width, pieces = spec.num_heads * dim, dim // LANES
+    block_rows, width = WARP_ROWS * tile.warps, spec.num_heads * dim
 
     @T.prim_func
     def decode_attention(
@@ -120,102 +210,51 @@ def decode_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         layer: T.int64,
         tables_: T.handle,
         items_: T.handle,
+        starts_: T.handle,
         partials_: T.handle,
         arrivals_: T.handle,
         out_: T.handle,
     ) -> None:
-        tokens, layers, blocks, seqs, table_width = (
-            T.int64(),
-            T.int64(),
-            T.int64(),
-            T.int64(),
-            T.int64(),
-        )
-        num_items, num_partials, max_rows, num_counters = T.int64(), T.int64(), T.int64(), T.int64()
+        tokens, layers, blocks, seqs = T.int64(), T.int64(), T.int64(), T.int64()
+        table_width, num_items, num_starts = T.int64(), T.int64(), T.int64()
+        num_partials, max_rows, num_counters = T.int64(), T.int64(), T.int64()
         q = T.match_buffer(q_, (tokens, width), dtype)
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
+        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
+        starts = T.match_buffer(starts_, (num_starts,), "int32")
         partials = T.match_buffer(
             partials_, (num_partials, kv_heads, max_rows, partial_width(dim)), "float32"
         )
         arrivals = T.match_buffer(arrivals_, (num_counters,), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
         T.device_entry()
-        task, row_tile = T.cta_id(
-            [T.int32(num_items) * kv_heads, T.int32(T.ceildiv(max_rows, block_rows))]
+        number, row_tile = T.cta_id(
+            [T.int32(num_starts - 1) * kv_heads, T.int32(T.ceildiv(max_rows, block_rows))]
         )
-        thread = T.thread_id([threads])
-        index, kv_head, first_row = T.meta_var(
-            (task // kv_heads, task % kv_heads, row_tile * block_rows)
-        )
-        item = Item(items, index)
+        thread = T.thread_id([32 * tile.warps])
+        worker, kv_head = T.meta_var((number // kv_heads, number % kv_heads))
         pool = T.SMEMPool()
-        pipeline = Pipeline(spec, tile, pool, item, kv_head, thread, cache, layer, tables)
+        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables)
         pool.move_base_to(0)
         results = pool.alloc((block_rows, partial_width(dim)), "float32")
         pool.commit()
-        warp = WarpSoftmax(spec, 1, thread % 32)
-        merge = Merge(spec)
 
-        num_rows: T.let = T.min(item.num_queries * spec.group - first_row, block_rows)
-        if num_rows > 0:
-            row_warps: T.let = T.ceildiv(num_rows, WARP_ROWS)
-            key_warps: T.let = T.min(T.truncdiv(tile.warps, row_warps), runs)
-            key_warp: T.let = T.truncdiv(thread // 32, row_warps)
-            pipeline.start()
-            warp.start(
-                q, item, kv_head, first_row + (thread // 32 - key_warp * row_warps) * WARP_ROWS
-            )
-            for step in range(pipeline.num_tiles):
-                pipeline.advance(step)
-                if key_warp < key_warps:
-                    for run in range(key_warp, runs, key_warps):
-                        warp.score(pipeline.keys, step % tile.stages, run * RUN)
-                        warp.mask(pipeline.first_key(step) + run * RUN)
-                        warp.softmax()
-                        warp.accumulate(pipeline.values, step % tile.stages, run * RUN)
-            warp.finish()
-            T.cuda.cta_sync()
-            _spill(warp, results, thread // 32 * WARP_ROWS)
-            T.cuda.cta_sync()
-
-            for piece in range(thread, num_rows * pieces, threads):
-                row, column = T.meta_var((piece // pieces, piece % pieces * LANES))
-                merge.gather(
-                    key_warps,
-                    runs,
-                    "ld.shared",
-                    column,
-                    lambda part, i: results.ptr_to([part * row_warps * WARP_ROWS + row, i]),
-                )
-                if item.num_splits == 1:
-                    merge.store(out, item, kv_head, first_row + row, column)
-                else:
-                    merge.store_partial(partials, [index, kv_head, first_row + row], column)
-
-            if item.num_splits > 1:
-                first: T.let = index - item.split
-                counter: T.let = (row_tile * T.int32(num_partials) + first) * kv_heads + kv_head
-                earlier: T.uint32 = T.uint32(0)
-                T.cuda.cta_sync()
-                if thread == 0:
-                    # Releases the block's partial rows, acquires the others', and wraps to zero.
-                    T.ptx["atom.acq_rel.gpu.global.inc.u32"](
-                        earlier, arrivals.ptr_to([counter]), T.uint32(item.num_splits - 1)
-                    )
-                if T.cuda.syncthreads_or(earlier == T.uint32(item.num_splits - 1)) != 0:
-                    for piece in range(thread, num_rows * pieces, threads):
-                        row, column = T.meta_var(
-                            (first_row + piece // pieces, piece % pieces * LANES)
-                        )
-                        merge.gather(
-                            item.num_splits,
-                            SPLITS_IN_FLIGHT,
-                            "ld.global.cg",
-                            column,
-                            lambda part, i: partials.ptr_to([first + part, kv_head, row, i]),
-                        )
-                        merge.store(out, item, kv_head, row, column)
+        # The plan can be read at once: a kernel that waited for the planner has come between.
+        ptx.let_next_kernel_start()
+        first: T.let = starts[worker]
+        end: T.let = starts[worker + 1]
+        if first < end:
+            pipeline.prefetch(Item(items, first))
+            ptx.wait_for_earlier_kernels()
+        for index in range(first, end):
+            task = Task(pipeline, Item(items, index), spec, row_tile)
+            if task.num_rows > 0:
+                task.attend(q, results)
+                if index + 1 < end:
+                    pipeline.prefetch(Item(items, index + 1))
+                task.merge_warps(results, partials, worker, out)
+                if task.item.num_splits > 1:
+                    task.merge_splits(partials, arrivals, worker, out)
 
     return decode_attention

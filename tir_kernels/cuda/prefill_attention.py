@@ -1,29 +1,46 @@
 """Causal attention for long spans of new tokens, on top of whatever the cache already holds."""
 
 from tvm.script import tirx as T
-from tvm.tirx import Expr, PrimFunc
+from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cuda.tiles import WARP_ROWS, Pipeline, WarpSoftmax, pack, reciprocal
+from tir_kernels.cuda.ptx import pack
+from tir_kernels.cuda.tiles import Pipeline, WarpSoftmax, reciprocal
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, Item
-from tir_kernels.tuning import Tile
+from tir_kernels.knobs import WARP_ROWS, Tile
 
 
 def tile_queries(spec: AttentionSpec, tile: Tile) -> int:
     return tile.warps * WARP_ROWS // spec.group
 
 
+def needs_mask(spec: AttentionSpec, tile: Tile, item: Item, first_key: Expr) -> Expr:
+    """Most tiles are wholly visible to every query."""
+    is_late = first_key + tile.keys > item.visible_end(0)
+    if spec.window is None:
+        return is_late
+    return T.Or(is_late, first_key < item.visible_start(spec.window, item.num_queries - 1))
+
+
+@T.inline
+def store_rows(warp: WarpSoftmax, out: Buffer, item: Item, kv_head: Expr, first_row: Expr) -> None:
+    warp.finish()
+    for half in T.unroll(2):
+        row: T.let = first_row + warp.row(half)
+        if row < item.num_queries * warp.spec.group:
+            token, first = T.meta_var(item.locate_row(warp.spec, kv_head, row))
+            scale: T.float32 = reciprocal(warp.total[half])
+            for group in T.unroll(warp.spec.head_dim // 8):
+                pair = T.meta_var([warp.values[group, 2 * half + i] * scale for i in range(2)])
+                T.ptx["st.global.b32"](
+                    out.ptr_to([token, first + warp.column(group)]), pack(warp.dtype, *pair)
+                )
+
+
 def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
     """A block takes one item and KV head, and each of its warps takes 16 rows."""
     layout, dtype, kv_heads = spec.layout, spec.layout.dtype, spec.num_kv_heads
     width = spec.num_heads * spec.head_dim
-
-    def needs_mask(item: Item, first_key: Expr) -> Expr:
-        """Most tiles are wholly visible to every query."""
-        is_late = first_key + tile.keys > item.visible_end(0)
-        if spec.window is None:
-            return is_late
-        return T.Or(is_late, first_key < item.visible_start(spec.window, item.num_queries - 1))
 
     @T.prim_func
     def prefill_attention(
@@ -37,7 +54,7 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         tokens, layers, blocks = T.int64(), T.int64(), T.int64()
         seqs, table_width, num_items = T.int64(), T.int64(), T.int64()
         q = T.match_buffer(q_, (tokens, width), dtype)
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
+        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
@@ -47,31 +64,19 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         kv_head, first_row = T.meta_var((task % kv_heads, thread // 32 * WARP_ROWS))
         item = Item(items, task // kv_heads)
         pool = T.SMEMPool()
-        pipeline = Pipeline(spec, tile, pool, item, kv_head, thread, cache, layer, tables)
+        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables)
         pool.commit()
         warp = WarpSoftmax(spec, tile.keys // RUN, thread % 32)
         if item.num_queries > 0:
-            pipeline.start()
+            pipeline.start(item)
             warp.start(q, item, kv_head, first_row)
-            for index in range(pipeline.num_tiles):
-                pipeline.advance(index)
+            for index in range(pipeline.num_tiles(item)):
+                pipeline.advance(item, index)
                 warp.score(pipeline.keys, index % tile.stages, 0)
-                if needs_mask(item, pipeline.first_key(index)):
-                    warp.mask(pipeline.first_key(index))
+                if needs_mask(spec, tile, item, pipeline.first_key(item, index)):
+                    warp.mask(pipeline.first_key(item, index))
                 warp.softmax()
                 warp.accumulate(pipeline.values, index % tile.stages, 0)
-            warp.finish()
-            for half in T.unroll(2):
-                row: T.let = first_row + warp.row(half)
-                if row < item.num_queries * spec.group:
-                    token, first = T.meta_var(item.locate_row(spec, kv_head, row))
-                    scale: T.float32 = reciprocal(warp.total[half])
-                    for group in T.unroll(spec.head_dim // 8):
-                        pair = T.meta_var(
-                            [warp.values[group, 2 * half + i] * scale for i in range(2)]
-                        )
-                        T.ptx["st.global.b32"](
-                            out.ptr_to([token, first + warp.column(group)]), pack(dtype, *pair)
-                        )
+            store_rows(warp, out, item, kv_head, first_row)
 
     return prefill_attention

@@ -1,34 +1,21 @@
 """The pieces that the CUDA attention kernels are built from."""
 
 import math
+from collections.abc import Sequence
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
+from tir_kernels.cuda import ptx
+from tir_kernels.cuda.ptx import CHUNK, COPY, exp2, pack
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import NO_MAXIMUM, Item
-from tir_kernels.tuning import Tile
+from tir_kernels.knobs import PADDING, Tile
 
-WARP_ROWS = 16  # the height of an mma
-CHUNK = 8  # 16-bit elements in a 16-byte access
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+Corners = Sequence[Sequence[Expr]]
 
-COPY = "cp.async.cg.shared.global.L2::128B"
-LOAD_MATRIX = "ldmatrix.sync.aligned.m8n8.x4.shared.b16"
-LOAD_MATRIX_TRANSPOSED = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"
-
-
-def exp2(x: Expr) -> Expr:
-    result = T.alloc_local((1,), "float32")
-    T.evaluate(T.ptx["ex2.approx.ftz.f32"](result[0], x))
-    return result[0]
-
-
-def pack(dtype: str, low: Expr, high: Expr) -> Expr:
-    """Rounds two floats into one register."""
-    result = T.alloc_local((1,), "uint32")
-    T.evaluate(T.ptx[f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"](result[0], high, low))
-    return result[0]
+# How far an fp8's bits move down from the top of each float, and the bits of what restores its size.
+_WIDENING = {"float16": (1, 0x5C00), "bfloat16": (4, 0x7B80)}
 
 
 def reciprocal(total: Expr) -> Expr:
@@ -36,19 +23,12 @@ def reciprocal(total: Expr) -> Expr:
     return T.Select(total == 0.0, T.float32(0), T.cuda.fdividef(T.float32(1), total))
 
 
-def _mma(
-    dtype: str, acc: Buffer, index: Expr, a: Buffer, a_index: Expr, b: Buffer, half: Expr
-) -> Expr:
-    kind = PTX_TYPES[dtype]
-    sums = [acc[index, i] for i in range(4)]
-    operands = [a[a_index, i] for i in range(4)] + [b[2 * half], b[2 * half + 1]]
-    return T.ptx[f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"](
-        *sums, *operands, *sums
-    )
-
-
-def _across_quad(value: Expr, step: Expr) -> Expr:
-    return T.tvm_warp_shuffle_xor(0xFFFFFFFF, value, step + 1, 32, 32)
+def _widen(dtype: str, word: Expr, field: int) -> Expr:
+    """The low or the high fp8 of both units in a word."""
+    shift, factor = _WIDENING[dtype]
+    top = T.Bind(word << T.uint32(8 - 8 * field))
+    bits = (top >> T.uint32(shift)) & ptx.twice(0x7F00 >> shift) | top & ptx.twice(0x8000)
+    return ptx.multiply_add_pairs(dtype, bits, ptx.twice(factor))
 
 
 @T.meta_class
@@ -64,75 +44,82 @@ class Pipeline:
         spec: AttentionSpec,
         tile: Tile,
         pool: T.SMEMPool,
-        item: Item,
         kv_head: Expr,
         thread: Expr,
         cache: Buffer,
         layer: Expr,
         tables: Buffer,
     ) -> None:
-        self.layout, self.tile, self.item, self.kv_head = spec.layout, tile, item, kv_head
+        self.layout, self.tile, self.kv_head, self.thread = spec.layout, tile, kv_head, thread
         self.cache, self.layer, self.tables = cache, layer, tables
         self.run_threads = 32 * tile.warps * RUN // tile.keys
         self.run, self.member = thread // self.run_threads, thread % self.run_threads
-        self.num_tiles = T.ceildiv(item.key_end - item.key_start, tile.keys)
-        # The padding keeps ldmatrix free of bank conflicts.
-        shape = (tile.stages, tile.keys, spec.head_dim + CHUNK)
-        self.keys = pool.alloc(shape, spec.layout.dtype, align=128)
-        self.values = pool.alloc(shape, spec.layout.dtype, align=128)
+        self.units = spec.head_dim // (2 if spec.layout.fp8 else 1)
+        shape = (tile.stages, tile.keys, self.units + PADDING)
+        self.keys = pool.alloc(shape, "uint16", align=128)
+        self.values = pool.alloc(shape, "uint16", align=128)
         self.next_block = T.alloc_local((1,), "int32")
 
-    def first_key(self, index: Expr) -> Expr:
-        return self.item.key_start + index * self.tile.keys
+    def num_tiles(self, item: Item) -> Expr:
+        return T.ceildiv(item.key_end - item.key_start, self.tile.keys)
+
+    def first_key(self, item: Item, index: Expr) -> Expr:
+        return item.key_start + index * self.tile.keys
+
+    def _address(self, block: Expr, key: Expr, is_value: Expr, unit: Expr) -> Expr:
+        layout = self.layout
+        row = layout.key_index(self.kv_head, key + is_value * layout.block_size, 0)
+        element = row + unit * (layout.head_dim // self.units)
+        return self.cache.ptr_to([self.layer, T.int64(block), element])  # caches pass 2^31 elements
 
     @T.inline
-    def _look_up(self, index: Expr) -> None:
-        first: T.let = self.first_key(index) + self.run * RUN
+    def prefetch(self, item: Item) -> None:
+        """Brings the runs that `start` will ask for into L2."""
+        block_size, tile = T.meta_var((self.layout.block_size, self.tile))
+        first: T.let = item.key_start + self.thread // 2 * RUN
+        if first < T.min(item.key_end, self.first_key(item, tile.stages)):
+            block: T.let = self.tables[item.seq, first // block_size]
+            address = T.meta_var(self._address(block, first % block_size, self.thread % 2, 0))
+            ptx.prefetch(address, 2 * RUN * self.units)
+
+    @T.inline
+    def _look_up(self, item: Item, index: Expr) -> None:
+        first: T.let = self.first_key(item, index) + self.run * RUN
         self.next_block[0] = 0
-        if first < self.item.key_end:
-            self.next_block[0] = self.tables[self.item.seq, first // self.layout.block_size]
+        if first < item.key_end:
+            self.next_block[0] = self.tables[item.seq, first // self.layout.block_size]
 
     @T.inline
-    def _fetch(self, index: Expr) -> None:
-        layout, chunks = T.meta_var((self.layout, self.layout.head_dim // CHUNK))
-        if index < self.num_tiles:
-            first: T.let = self.first_key(index) + self.run * RUN
-            block: T.let = T.int64(self.next_block[0])  # 64 bits: caches pass 2^31 elements
+    def _fetch(self, item: Item, index: Expr) -> None:
+        chunks = T.meta_var(self.units // CHUNK)
+        if index < self.num_tiles(item):
+            first: T.let = self.first_key(item, index) + self.run * RUN
+            block: T.let = self.next_block[0]
             for step in T.unroll(math.ceil(RUN * chunks / self.run_threads)):
                 chunk = T.meta_var(step * self.run_threads + self.member)
-                key, dim = T.meta_var((chunk // chunks, chunk % chunks * CHUNK))
+                key, unit = T.meta_var((chunk // chunks, chunk % chunks * CHUNK))
                 if chunk < RUN * chunks:
                     # Dead slots arrive as zeros: they may hold NaN, and 0 × NaN is NaN.
-                    size: T.let = T.uint32(T.Select(first + key < self.item.key_end, 16, 0))
-                    place = T.meta_var([index % self.tile.stages, self.run * RUN + key, dim])
-                    where = T.meta_var((self.kv_head, first % layout.block_size + key, dim))
-                    T.ptx[COPY](
-                        self.keys.ptr_to(place),
-                        self.cache.ptr_to([self.layer, block, layout.key_index(*where)]),
-                        16,
-                        size,
-                    )
-                    T.ptx[COPY](
-                        self.values.ptr_to(place),
-                        self.cache.ptr_to([self.layer, block, layout.value_index(*where)]),
-                        16,
-                        size,
-                    )
-            self._look_up(index + 1)
+                    size: T.let = T.uint32(T.Select(first + key < item.key_end, 16, 0))
+                    place = T.meta_var([index % self.tile.stages, self.run * RUN + key, unit])
+                    slot = T.meta_var((block, first % self.layout.block_size + key))
+                    T.ptx[COPY](self.keys.ptr_to(place), self._address(*slot, 0, unit), 16, size)
+                    T.ptx[COPY](self.values.ptr_to(place), self._address(*slot, 1, unit), 16, size)
+            self._look_up(item, index + 1)
         T.ptx.cp.async_.commit_group()
 
     @T.inline
-    def start(self) -> None:
-        self._look_up(0)
+    def start(self, item: Item) -> None:
+        self._look_up(item, 0)
         for index in range(self.tile.stages - 1):
-            self._fetch(index)
+            self._fetch(item, index)
 
     @T.inline
-    def advance(self, index: Expr) -> None:
+    def advance(self, item: Item, index: Expr) -> None:
         """Waits for tile `index`, and refills the stage that the tile before it left."""
         T.ptx.cp.async_.wait_group(self.tile.stages - 2)
         T.cuda.cta_sync()
-        self._fetch(index + self.tile.stages - 1)
+        self._fetch(item, index + self.tile.stages - 1)
 
 
 @T.meta_class
@@ -149,7 +136,6 @@ class WarpSoftmax:
         self.queries = T.alloc_local((self.steps, 4), "uint32")
         self.scores = T.alloc_local((2 * runs, 4), "float32")
         self.weights = T.alloc_local((runs, 4), "uint32")
-        self.fragment = T.alloc_local((4,), "uint32")
         self.values = T.alloc_local((2 * self.steps, 4), "float32")
         self.maximum = T.alloc_local((2,), "float32")
         self.total = T.alloc_local((2,), "float32")
@@ -164,6 +150,22 @@ class WarpSoftmax:
     def _hides(self, key: Expr, half: Expr) -> Expr:
         is_late = key >= self.visible_end[half]
         return T.Or(is_late, key < self.visible_start[half]) if self.spec.window else is_late
+
+    def _load(self, stages: Buffer, stage: Expr, key: Expr, step: Expr, transpose: bool) -> Corners:
+        """A run's keys or values in 16 dims, as `[half of the run][half of the dims]`."""
+        count, row = 2 if self.spec.layout.fp8 else 4, key + self.lane % 16
+        unit = step * 8 if self.spec.layout.fp8 else step * 16 + self.lane // 16 * 8
+        words = T.alloc_local((count,), "uint32")
+        name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16"
+        T.evaluate(T.ptx[name](*[words[i] for i in range(count)], stages.ptr_to([stage, row, unit])))
+        if self.spec.layout.fp8:
+            return [[_widen(self.dtype, words[half], field) for field in (0, 1)] for half in (0, 1)]
+        return [[words[half], words[half + 2]] for half in (0, 1)]
+
+    def _multiply(self, sums: Buffer, first: Expr, left: Buffer, step: Expr, right: Corners) -> None:
+        for half, pair in enumerate(right):
+            registers = [sums[2 * first + half, i] for i in range(4)]
+            T.evaluate(ptx.mma(self.dtype, registers, [left[step, i] for i in range(4)], pair))
 
     @T.inline
     def start(self, q: Buffer, item: Item, kv_head: Expr, first_row: Expr) -> None:
@@ -192,19 +194,8 @@ class WarpSoftmax:
             self.scores[i // 4, i % 4] = 0.0
         for step in T.unroll(self.steps):
             for run in T.unroll(self.runs):
-                key = T.meta_var(offset + run * RUN + self.lane // 16 * 8 + self.lane % 8)
-                source = T.meta_var(keys.ptr_to([stage, key, step * 16 + self.lane // 8 % 2 * 8]))
-                T.ptx[LOAD_MATRIX](*[self.fragment[i] for i in range(4)], source)
-                for half in T.unroll(2):
-                    _mma(
-                        self.dtype,
-                        self.scores,
-                        2 * run + half,
-                        self.queries,
-                        step,
-                        self.fragment,
-                        half,
-                    )
+                corners = T.meta_var(self._load(keys, stage, offset + run * RUN, step, False))
+                self._multiply(self.scores, run, self.queries, step, corners)
 
     @T.inline
     def mask(self, first_key: Expr) -> None:
@@ -221,7 +212,7 @@ class WarpSoftmax:
             for i in T.unroll(1, 4 * self.runs):
                 peak = T.max(peak, self.scores[i // 2, 2 * half + i % 2])
             for step in T.unroll(2):
-                peak = T.max(peak, _across_quad(peak, step))
+                peak = T.max(peak, ptx.from_lane(peak, step + 1))
             peak = T.max(peak * scale, self.maximum[half])
             decay: T.float32 = exp2(self.maximum[half] - peak)
             self.maximum[half] = peak
@@ -238,30 +229,11 @@ class WarpSoftmax:
     def accumulate(self, values: Buffer, stage: Expr, offset: Expr) -> None:
         for run in T.unroll(self.runs):
             for step in T.unroll(self.steps):
-                source = T.meta_var(
-                    values.ptr_to(
-                        [
-                            stage,
-                            offset + run * RUN + self.lane % 16,
-                            step * 16 + self.lane // 16 * 8,
-                        ]
-                    )
-                )
-                T.ptx[LOAD_MATRIX_TRANSPOSED](*[self.fragment[i] for i in range(4)], source)
-                for half in T.unroll(2):
-                    _mma(
-                        self.dtype,
-                        self.values,
-                        2 * step + half,
-                        self.weights,
-                        run,
-                        self.fragment,
-                        half,
-                    )
+                corners = T.meta_var(self._load(values, stage, offset + run * RUN, step, True))
+                self._multiply(self.values, step, self.weights, run, list(zip(*corners, strict=True)))
 
     @T.inline
     def finish(self) -> None:
         """Until here each lane summed only the weights of its own columns."""
         for half in T.unroll(2):
-            for step in T.unroll(2):
-                self.total[half] += _across_quad(self.total[half], step)
+            self.total[half] = ptx.sum_over_lanes(self.total[half], 4)

@@ -1,0 +1,87 @@
+"""Gets rows ready for a matrix product: RMS-normalized, and as integers for quantized weights."""
+
+import math
+from typing import Any
+
+from tvm.script import tirx as T
+from tvm.tirx import Buffer, Expr, PrimFunc
+
+from tir_kernels.cpu.vectors import cast, lanes, largest, parallel_if, reinterpret, splat, total
+from tir_kernels.matrix import GROUP, Matrix
+from tir_kernels.signature import with_optional
+
+LARGEST = 32767
+SERIAL_ELEMENTS = 8192  # fewer take less time than waking the other threads
+
+
+def prepared_shapes(matrix: Matrix, rows: Any) -> list[tuple[list[Any], str]]:
+    """The values, and for quantized weights each group's scale."""
+    if not matrix.bits:
+        return [([rows, matrix.depth], "float32")]
+    groups = matrix.num_blocks
+    return [([rows, groups * GROUP], "int16"), ([rows, groups], "float32")]
+
+
+def prepare(depth: int, bits: int | None, norm_eps: float | None) -> PrimFunc:
+    groups, whole, rest = math.ceil(depth / GROUP), lanes(0, GROUP), depth % GROUP
+    out_width, out_dtype = (groups * GROUP, "int16") if bits else (depth, "float32")
+
+    def load(source: Buffer, place: list[Expr], group: Expr, count: int) -> Expr:
+        """A group, filled up with zeros."""
+        values = T.alloc_local((GROUP,), "float32")
+        T.buffer_store(values, splat(0, GROUP), [whole])
+        T.buffer_store(values, source[*place, lanes(group * GROUP, count)], [lanes(0, count)])
+        return T.Bind(values[whole])
+
+    def each_group(step: Any) -> None:
+        with T.serial(0, depth // GROUP) as group:
+            step(group, GROUP)
+        if rest:
+            step(groups - 1, rest)
+
+    def find_scale(x: Buffer, row: Expr) -> Expr:
+        squares = T.alloc_local((GROUP,), "float32")
+        T.buffer_store(squares, splat(0, GROUP), [whole])
+
+        def add(group: Expr, count: int) -> None:
+            values = load(x, [row], group, count)
+            T.buffer_store(squares, squares[whole] + values * values, [whole])
+
+        each_group(add)
+        return T.Bind(T.rsqrt(total(squares[whole]) / depth + norm_eps))
+
+    def prepare_row(x: Buffer, gains: Buffer, out: Buffer, scales: Buffer, row: Expr) -> None:
+        scale = None if norm_eps is None else find_scale(x, row)
+
+        def store(group: Expr, count: int) -> None:
+            values = load(x, [row], group, count)
+            if scale is not None:
+                values = T.Bind(values * scale * load(gains, [], group, count))
+            if not bits:
+                part = T.alloc_local((GROUP,), "float32")
+                T.buffer_store(part, values, [whole])
+                T.buffer_store(out, part[lanes(0, count)], [row, lanes(group * GROUP, count)])
+                return
+            # As integers, so that NaN and infinity are the largest and reach the scale.
+            size = largest(reinterpret(values, "int32") & 0x7FFFFFFF)
+            step = T.Bind(T.max(size, 0x10000000))
+            step = T.Bind(reinterpret(step, "float32") / LARGEST)
+            # Adding 1.5 × 2^23 leaves the nearest integer in the low bits.
+            rounded = reinterpret(values * (1.0 / step) + 1.5 * 2**23, "int32")
+            T.buffer_store(out, cast(rounded, "int16"), [row, lanes(group * GROUP, GROUP)])
+            T.buffer_store(scales, step, [row, group])
+
+        each_group(store)
+
+    @T.prim_func
+    def prepare(x_: T.handle, gains_: T.handle, out_: T.handle, scales_: T.handle) -> None:
+        rows = T.int64()
+        x = T.match_buffer(x_, (rows, depth), "float32")
+        gains = T.match_buffer(gains_, (depth,), "float32")
+        out = T.match_buffer(out_, (rows, out_width), out_dtype)
+        scales = T.match_buffer(scales_, (rows, groups), "float32")
+        parallel_if(
+            rows * depth > SERIAL_ELEMENTS, rows, lambda row: prepare_row(x, gains, out, scales, row)
+        )
+
+    return with_optional(prepare, gains=norm_eps is not None, scales=bits is not None)

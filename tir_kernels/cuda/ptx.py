@@ -1,0 +1,79 @@
+"""Single instructions, under names that say what they are for."""
+
+from collections.abc import Sequence
+
+from tvm.script import tirx as T
+from tvm.tirx import Expr
+
+CHUNK = 8  # 16-bit elements in a 16-byte access
+TYPES = {"float16": "f16", "bfloat16": "bf16"}
+COPY = "cp.async.cg.shared.global.L2::128B"
+
+
+def _on_hopper(name: str, parameters: str, instruction: str, *arguments: Expr) -> Expr:
+    """Does nothing on older GPUs, whose kernels do not overlap."""
+    source = (
+        f"\n__device__ __forceinline__ void {name}({parameters}) {{\n"
+        f'#if __CUDA_ARCH__ >= 900\n  asm volatile({instruction} : "memory");\n#endif\n}}\n'
+    )
+    return T.cuda.func_call(name, *arguments, source_code=source)
+
+
+def wait_for_earlier_kernels() -> Expr:
+    """A kernel starts while those before it still run. Until this, it may only read constants."""
+    return _on_hopper("wait_for_earlier_kernels", "", '"griddepcontrol.wait;" ::')
+
+
+def let_next_kernel_start() -> Expr:
+    return _on_hopper("let_next_kernel_start", "", '"griddepcontrol.launch_dependents;" ::')
+
+
+def prefetch(address: Expr, num_bytes: Expr) -> Expr:
+    """Into L2, which stays coherent: this is safe even for data that is still to be written."""
+    instruction = '"cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(address), "r"(bytes)'
+    return _on_hopper("prefetch_l2", "void* address, int bytes", instruction, address, num_bytes)
+
+
+def compute(instruction: str, dtype: str, *operands: Expr) -> Expr:
+    """The result of an instruction that has one."""
+    result = T.alloc_local((1,), dtype)
+    T.evaluate(T.ptx[instruction](result[0], *operands))
+    return result[0]
+
+
+def exp2(x: Expr) -> Expr:
+    return compute("ex2.approx.ftz.f32", "float32", x)
+
+
+def pack(dtype: str, low: Expr, high: Expr) -> Expr:
+    """Rounds two floats into one register."""
+    return compute(f"cvt.rn.{TYPES[dtype]}x2.f32", "uint32", high, low)
+
+
+def twice(bits: int) -> Expr:
+    """The same 16 bits in both halves of a register."""
+    return T.uint32(bits * 0x10001)
+
+
+def multiply_add_pairs(dtype: str, a: Expr, b: Expr, c: Expr | None = None) -> Expr:
+    """This is the only arithmetic on pairs of bfloat16 that sm_80 has. By default c is -0."""
+    addend = twice(0x8000) if c is None else c
+    return compute(f"fma.rn.{TYPES[dtype]}x2", "uint32", a, b, addend)
+
+
+def mma(dtype: str, sums: list[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+    """sums[16, 8] += a[16, 16] · b[8, 16]ᵀ, each as a lane's registers."""
+    kind = TYPES[dtype]
+    return T.ptx[f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"](*sums, *a, *b, *sums)
+
+
+def from_lane(value: Expr, flipped_bits: Expr) -> Expr:
+    return T.tvm_warp_shuffle_xor(0xFFFFFFFF, value, flipped_bits, 32, 32)
+
+
+def sum_over_lanes(value: Expr, count: int) -> Expr:
+    """Over each aligned set of `count` lanes, a power of two."""
+    for step in range(count.bit_length() - 1):
+        value = T.Bind(value)
+        value += from_lane(value, 1 << step)
+    return T.Bind(value)

@@ -1,0 +1,123 @@
+"""The sizes that a kernel's speed depends on and its results do not, and which of them can work."""
+
+import math
+from dataclasses import dataclass
+
+from tir_kernels.layout import RUN, AttentionSpec
+from tir_kernels.matrix import GROUP, PANEL, Matrix
+
+PADDING = 8  # 16-bit elements after each row in shared memory, against bank conflicts
+WARP_ROWS = 16  # the height of an mma
+
+
+def _require(condition: bool, rule: str) -> None:
+    if not condition:
+        raise ValueError(rule)
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How the planner divides decode attention's keys."""
+
+    num_tasks: int  # (worker, KV head) pairs that keep the whole machine busy
+    min_keys: int  # a context this short takes one pass
+    wave_keys: int  # with more for each task, a batch gets further waves of tasks
+
+    def check(self) -> None:
+        _require(min(self.num_tasks, self.min_keys, self.wave_keys) > 0, "all must be positive")
+
+
+@dataclass(frozen=True)
+class CpuTile:
+    """The float32 sums that stay in registers."""
+
+    width: int
+    rows: int
+
+    def __post_init__(self) -> None:
+        _require(self.width in (PANEL, 2 * PANEL), f"width must be {PANEL} or {2 * PANEL}")
+        _require(1 <= self.rows <= 16, "rows must be from 1 to 16")
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The shape of a CUDA attention block."""
+
+    warps: int
+    keys: int  # per pipeline stage
+    stages: int
+
+    def __post_init__(self) -> None:
+        _require(self.warps in (2, 4, 8, 12), "warps must be 2, 4, 8 or 12")
+        _require(self.keys in (16, 32, 64, 128), "keys must be 16, 32, 64 or 128")
+        _require(2 <= self.stages <= 8, "stages must be from 2 to 8")
+
+    def shared_bytes(self, spec: AttentionSpec) -> int:
+        units = spec.head_dim // (2 if spec.layout.fp8 else 1) + PADDING
+        results = 4 * self.warps * WARP_ROWS * (spec.head_dim + PADDING)
+        return max(4 * self.stages * self.keys * units, results)
+
+    def check(self, spec: AttentionSpec, shared_bytes: int) -> None:
+        _require(self.warps * WARP_ROWS >= spec.group, "its warps cannot hold a group of heads")
+        _require(32 * self.warps * RUN % self.keys == 0, "its threads cannot share out its keys")
+        _require(self.shared_bytes(spec) <= shared_bytes, "it needs too much shared memory")
+
+
+@dataclass(frozen=True)
+class LinearTile:
+    """The shape of a CUDA matrix product's block."""
+
+    rows: int
+    channels: int
+    depth: int  # per pipeline stage
+    stages: int
+    channel_warps: int
+    depth_warps: int
+    splits: int = 1  # blocks of a cluster, which divide the depth
+    l2_stages: int = 0  # fetched into L2 too, while earlier kernels end
+    lead: int = 0
+
+    def __post_init__(self) -> None:
+        _require(self.rows in range(8, 129, 8), "rows must be a multiple of 8 up to 128")
+        _require(self.rows <= self.threads <= 1024, "it needs a thread a row, and at most 1,024")
+        _require(
+            self.channels > 0 and self.channels % math.lcm(32, 16 * self.channel_warps) == 0,
+            "channels must be a multiple of 32, and of 16 for each channel warp",
+        )
+        _require(
+            self.depth > 0 and self.depth % (GROUP * math.lcm(2, self.depth_warps)) == 0,
+            f"depth must be a multiple of {2 * GROUP}, and of {GROUP} for each depth warp",
+        )
+        _require(2 <= self.stages <= 16, "stages must be from 2 to 16")
+        _require(1 <= self.splits <= 8, "splits must be from 1 to 8")
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.channel_warps * self.depth_warps
+
+    @property
+    def pairs(self) -> int:
+        return self.channels // 2
+
+    @property
+    def results_shape(self) -> tuple[int, int, int]:
+        return self.depth_warps, self.rows, self.channels + 4
+
+    def step_units(self, matrix: Matrix) -> int:
+        """The 16-bit units of one channel in a stage."""
+        return self.depth // matrix.block_depth * matrix.block_units if matrix.bits else self.depth
+
+    def weight_stride(self, matrix: Matrix) -> int:
+        """Of quantized weights in shared memory. An odd number of groups avoids bank conflicts."""
+        group = GROUP // matrix.fields
+        return (math.ceil(self.step_units(matrix) / group) | 1) * group if matrix.bits else self.depth
+
+    def shared_bytes(self, matrix: Matrix) -> int:
+        stage = 2 * (self.channels * self.weight_stride(matrix) + self.rows * self.depth)
+        return max(self.stages * stage, 4 * math.prod(self.results_shape)) + 4 * self.rows
+
+    def check(self, matrix: Matrix, shared_bytes: int, has_clusters: bool) -> None:
+        whole_blocks = not matrix.bits or self.depth % matrix.block_depth == 0
+        _require(whole_blocks, f"quantized weights need a depth in steps of {matrix.block_depth}")
+        _require(has_clusters or self.splits == 1, "splits need sm_90 or later")
+        _require(self.shared_bytes(matrix) <= shared_bytes, "it needs too much shared memory")
