@@ -39,7 +39,7 @@ class CudaOps(Ops):
     def attend_into(self, q: Expr, step: AttentionPlan, cache: Expr, layer: Size, out: Var) -> Var:
         spec, inputs = step.spec, (q, cache, layer, step.block_tables)
         tile = self.tuning.decode(spec, step.max_queries)
-        decode = self.kernel(decode_attention.decode_attention, spec, tile)
+        decode = self.kernel(decode_attention.decode_attention, spec, tile, step.max_queries > 1)
         self.run(decode, *inputs, step.items[0], *step.scratch, out)
         for items in step.items[1:]:
             wide = self.tuning.uses_wgmma(spec)

@@ -218,7 +218,7 @@ class Ops(ABC):
         starts = self.new([workers + 1], "int32")
         last_rows = self.run(
             self.kernel(plan.plan_attention, self.tile_queries, window, self.on_gpu),
-            *(seq_lens, query_lens, wave, self.splitting.min_keys, self.splitting.wave_keys),
+            *(seq_lens, query_lens, wave, self.splitting.min_keys, self.splitting.wave_keys, self.splitting.item_keys),
             *(decode, starts, prefill, self.new([seqs], "int32")),
         )
         rows, width = num_queries * spec.group, self.partial_width(spec.head_dim)

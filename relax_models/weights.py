@@ -14,7 +14,8 @@ Sources = dict[str, Sequence[int]]
 class WeightSpec:
     """`sources` maps checkpoint tensors to their shapes. Their rows are joined in order.
 
-    With `interleave`, they take turns panel by panel. A vector has no `matrix`.
+    With `interleave`, they take turns panel by panel. A vector has no `matrix`. Quantizing may
+    rescale the columns of a matrix that names its `norm`, and that norm's weights to match.
     """
 
     name: str
@@ -23,6 +24,7 @@ class WeightSpec:
     sources: Sources
     matrix: Matrix | None = None
     interleave: bool = False
+    norm: str | None = None
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "WeightSpec":
@@ -40,13 +42,13 @@ def plan_weights(
         sources: Sources = {f"{source}.{suffix}": (count,) for source, count in lengths.items()}
         return WeightSpec(name, (sum(lengths.values()),), "float32", sources)
 
-    def matrix(name: str, depth: int, rows: dict[str, int], interleave: bool = False) -> WeightSpec:
+    def matrix(name: str, depth: int, rows: dict[str, int], interleave: bool = False, norm: str | None = None) -> WeightSpec:
         sources: Sources = {f"{source}.weight": (count, depth) for source, count in rows.items()}
         # The embedding loses most at 4 bits, and of an untied one a step reads only a few rows.
         own_bits = bits and (8 if name == "embedding" else bits)
         stored = Matrix(sum(rows.values()), depth, dtype, on_gpu, own_bits)
         return WeightSpec(
-            name, stored.shape, stored.storage_dtype, sources, stored, interleave and not on_gpu
+            name, stored.shape, stored.storage_dtype, sources, stored, interleave and not on_gpu, norm
         )
 
     plan = [matrix("embedding", hidden, {"model.embed_tokens": config.vocab_size})]
@@ -58,10 +60,10 @@ def plan_weights(
         out, down = {f"{source}.self_attn.o_proj": hidden}, {f"{source}.mlp.down_proj": hidden}
         plan += [
             vector(f"{name}.attention_norm", {f"{source}.input_layernorm": hidden}),
-            matrix(f"{name}.qkv", hidden, qkv),
+            matrix(f"{name}.qkv", hidden, qkv, norm=f"{name}.attention_norm"),
             matrix(f"{name}.out", q_width, out),
             vector(f"{name}.mlp_norm", {f"{source}.post_attention_layernorm": hidden}),
-            matrix(f"{name}.gate_up", hidden, gate_up, interleave=True),
+            matrix(f"{name}.gate_up", hidden, gate_up, interleave=True, norm=f"{name}.mlp_norm"),
             matrix(f"{name}.down", mlp, down),
         ]
         biases = {

@@ -36,6 +36,7 @@ MAX_DIFFERENCE = 0.05  # from the first candidate's results, which rounding alon
 MIN_GAIN = 0.003  # less is noise
 GPU_BATCHES = [[1024], [32768], [4096] * 8, [3000] * 20, [1024] * 64, [4096] * 64, [256] * 63 + [32768]]
 CPU_BATCHES = [[512], [4096], [256] * 8]
+SPLITTINGS = {"item_keys": (48, 112, 176, 240), "min_keys": (64, 128, 256), "wave_keys": (512, 768, 1024, 2048)}
 PRODUCTS = {"qkv": "rope_and_write", "out": "add", "gate_up": "silu_gate", "down": "add"}
 
 Measure = Callable[[Any], tuple[float, list[Any]]]
@@ -170,7 +171,7 @@ class Tuner:
 
         tasks = [max(1, int(present.num_tasks * factor)) for factor in (1, 0.5, 1.5, 2)]
         tile, best = pick(self.lists["decode"], [replace(present, num_tasks=n) for n in tasks])
-        for name, values in ("min_keys", (64, 128, 256, 512)), ("wave_keys", (256, 512, 1024, 2048)):
+        for name, values in SPLITTINGS.items():
             _, best = pick([tile], [best, *(replace(best, **{name: n}) for n in values)])
         return tile
 

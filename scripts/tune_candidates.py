@@ -54,10 +54,9 @@ def _linear_tiles(matrix: Matrix, rows: int, tuning: Tuning) -> Iterator[LinearT
                 tile = LinearTile(rows, channels, depth, stages, across, max(warps // max(across, 1), 1), splits)
                 stage_bytes = 2 * channels * tile.step_units(matrix)
                 enough_steps = matrix.depth >= depth * splits * min(stages, 4)
+                blocks_that_fit = max(tuning.shared_bytes() // (tile.shared_bytes(matrix) + 1024), 1)
                 if 2**12 <= stage_bytes <= 40 << 10 and enough_steps and rows * warp_channels <= 2**12:
-                    for l2_bytes, lead in itertools.product((0, 48 << 10, 96 << 10), (0, stages)):
-                        l2_stages = round(l2_bytes / stage_bytes / min(blocks, 2))
-                        yield replace(tile, l2_stages=l2_stages, lead=lead)
+                    yield replace(tile, blocks=min(blocks_that_fit, 512 // tile.threads or 1))
 
 
 def _all_knobs(slot: Slot, tuning: Tuning) -> Iterator[Any]:

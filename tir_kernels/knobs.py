@@ -22,6 +22,7 @@ class Splitting:
     num_tasks: int  # (worker, KV head) pairs that keep the whole machine busy
     min_keys: int  # a context this short takes one pass
     wave_keys: int  # with more for each task, a batch gets further waves of tasks
+    item_keys: int  # starting and ending a sequence takes as long as this many keys
 
     def check(self) -> None:
         _require(min(self.num_tasks, self.min_keys, self.wave_keys) > 0, "all must be positive")
@@ -46,6 +47,7 @@ class Tile:
     warps: int
     keys: int  # per pipeline stage
     stages: int
+    x: int = 0
 
     def __post_init__(self) -> None:
         _require(self.warps in (2, 4, 8, 12), "warps must be 2, 4, 8 or 12")
@@ -74,8 +76,7 @@ class LinearTile:
     channel_warps: int
     depth_warps: int
     splits: int = 1  # blocks of a cluster, which divide the depth
-    l2_stages: int = 0  # fetched into L2 too, while earlier kernels end
-    lead: int = 0
+    blocks: int = 1  # that a multiprocessor's registers must hold
 
     def __post_init__(self) -> None:
         _require(self.rows in range(8, 129, 8), "rows must be a multiple of 8 up to 128")
@@ -90,6 +91,7 @@ class LinearTile:
         )
         _require(2 <= self.stages <= 16, "stages must be from 2 to 16")
         _require(1 <= self.splits <= 8, "splits must be from 1 to 8")
+        _require(0 < self.blocks * self.threads <= 1536, "blocks must have up to 1,536 threads")
 
     @property
     def threads(self) -> int:

@@ -20,7 +20,6 @@ from tvm.tirx import Buffer, Expr, PrimFunc
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 
 ITEM_FIELDS = 8
-ITEM_RUNS = 4  # starting and ending an item takes about as long as this many runs of keys
 MAX_WAVES = 8
 
 NO_MAXIMUM = -1e30
@@ -101,7 +100,7 @@ class Shares:
 class Work:
     """What one sequence adds to the lists."""
 
-    def __init__(self, length: Expr, queries: Expr, tile_queries: int, window: int | None) -> None:
+    def __init__(self, length: Expr, queries: Expr, tile_queries: int, window: int | None, item_runs: Expr) -> None:
         self.length, self.queries = T.Bind(length), T.Bind(queries)
         self.tile_queries, self.window = tile_queries, window
         is_long = self.queries > MAX_DECODE_QUERIES
@@ -109,7 +108,7 @@ class Work:
         self.decodes = T.And(self.queries > 0, T.Not(is_long))
         self.oldest = T.Bind(self.first_key(self.length - self.queries))
         self.num_runs = T.Bind(T.ceildiv(self.length - self.oldest, RUN))
-        self.cost = T.Bind(T.Select(self.decodes, self.num_runs + ITEM_RUNS, 0))
+        self.cost = T.Bind(T.Select(self.decodes, self.num_runs + item_runs, 0))
 
     def first_key(self, position: Expr) -> Expr:
         """The start of the run that holds the first key seen from `position`."""
@@ -166,6 +165,7 @@ def plan_attention(tile_queries: int, window: int | None, on_gpu: bool) -> PrimF
         wave: T.int64,
         min_keys: T.int64,
         wave_keys: T.int64,
+        item_keys: T.int64,
         decode_: T.handle,
         starts_: T.handle,
         prefill_: T.handle,
@@ -187,6 +187,7 @@ def plan_attention(tile_queries: int, window: int | None, on_gpu: bool) -> PrimF
         counts = T.alloc_buffer((threads, 3), "int32", scope="shared" if on_gpu else "local")
         cursor = T.alloc_local((3,), "int32")
         total = T.alloc_local((3,), "int32")
+        item_runs: T.let = T.int32(item_keys) // RUN + 1
         share: T.let = T.ceildiv(T.int32(num_seqs), threads)
         first: T.let = T.min(thread * share, T.int32(num_seqs))
         last: T.let = T.min(first + share, T.int32(num_seqs))
@@ -194,7 +195,7 @@ def plan_attention(tile_queries: int, window: int | None, on_gpu: bool) -> PrimF
         for kind in T.unroll(3):
             cursor[kind] = 0
         for seq in range(first, last):
-            work = Work(seq_lens[seq], query_lens[seq], tile_queries, window)
+            work = Work(seq_lens[seq], query_lens[seq], tile_queries, window, item_runs)
             for kind in T.unroll(3):
                 cursor[kind] += work.count(kind)
         for kind in T.unroll(3):
@@ -208,10 +209,10 @@ def plan_attention(tile_queries: int, window: int | None, on_gpu: bool) -> PrimF
                 cursor[kind] += T.Select(other < thread, counts[other, kind], 0)
                 total[kind] += counts[other, kind]
         limits = T.meta_var([T.int32(n) for n in (wave, min_keys, wave_keys, num_starts - 1)])
-        shares = Shares(total[runs] - ITEM_RUNS, *limits)
+        shares = Shares(total[runs] - item_runs, *limits)
 
         for seq in range(first, last):
-            work = Work(seq_lens[seq], query_lens[seq], tile_queries, window)
+            work = Work(seq_lens[seq], query_lens[seq], tile_queries, window, item_runs)
             work.write_prefill(prefill, cursor[tiles], seq, cursor[tokens])
             work.write_decode(decode, starts, shares, cursor[runs], seq, cursor[tokens])
             for kind in T.unroll(3):

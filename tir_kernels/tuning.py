@@ -31,6 +31,7 @@ _CPU_TILES = {"x86-64-v2": (16, 2), "x86-64-v3": (16, 6), "x86-64-v4": (32, 12),
 # Multiprocessors of the usual card, and KiB of shared memory in each.
 _GPUS = {80: (108, 164), 90: (132, 228), 100: (148, 228), 103: (148, 228)}
 _OTHER_GPU = (84, 100)
+_CPU_SPLITTING = Splitting(num_tasks=128, min_keys=256, wave_keys=65536, item_keys=48)
 
 
 class TuningError(ValueError):
@@ -98,17 +99,21 @@ class Tuning:
     def registers(self, bits: int | None = None) -> CpuTile:
         return self._choose(f"registers/{bits or 16}bit", CpuTile(*_CPU_TILES[self.arch]))
 
+    @staticmethod
+    def _decode_blocks(spec: AttentionSpec) -> int:
+        """Blocks share a multiprocessor, so that one's loads cover another's start and end."""
+        return 3 if spec.layout.fp8 or spec.head_dim <= 64 else 2
+
     def splitting(self, spec: AttentionSpec) -> Splitting:
-        # A power of two puts the cuts between the sequences of an even batch.
-        tasks = 1 << round(math.log2(2 * self.multiprocessors) - 0.5)
-        default = Splitting(tasks, 128, 1024) if self.capability else Splitting(128, 256, 65536)
+        # A multiple of 128 puts the cuts between the sequences of an even batch.
+        tasks = self._decode_blocks(spec) * self.multiprocessors
+        default = Splitting(tasks // 128 * 128, 64, 1024, 112) if self.capability else _CPU_SPLITTING
         return self._choose(f"splitting/{self._shape(spec)}", default, Splitting.check)
 
     def decode(self, spec: AttentionSpec, max_queries: int) -> Tile:
-        # Two blocks share a multiprocessor, so that one's loads cover the other's start and end.
         keys = 64 if spec.head_dim <= 128 else 32
-        fitting = (Tile(4, keys, stages) for stages in (4, 3))
-        room = self.shared_bytes(blocks=2)
+        fitting = (Tile(4, keys, stages) for stages in ((2,) if spec.layout.fp8 else (4, 3)))
+        room = self.shared_bytes(self._decode_blocks(spec))
         default = next((t for t in fitting if t.shared_bytes(spec) <= room), Tile(4, keys, 2))
         tile = self._choose(
             f"decode/{self._shape(spec)}", default, lambda t: t.check(spec, self.shared_bytes())
@@ -128,7 +133,7 @@ class Tuning:
             if self.uses_wgmma(spec) and not (tile.warps >= 8 and tile.keys >= 64 and fits):
                 raise ValueError("wgmma needs 8 warps, 64 keys, and room for the queries too")
 
-        default = Tile(8, 128, 2) if self.uses_wgmma(spec) else Tile(4, 32, 2)
+        default = Tile(12, 128, 2) if self.uses_wgmma(spec) else Tile(4, 32, 2)
         return self._choose(f"prefill/{self._shape(spec)}", default, check)
 
     def linear(self, matrix: Matrix, rows: int) -> LinearTile:
@@ -139,17 +144,25 @@ class Tuning:
         return self._choose(name, self._linear_by_rule(matrix, rows), check)
 
     def _linear_by_rule(self, matrix: Matrix, rows: int) -> LinearTile:
-        channels = 32 if rows <= 8 else 64 if rows <= 32 else 128
-        depth = 256 if matrix.bits else 8192 // channels
-        tiles, steps = math.ceil(matrix.channels / channels), math.ceil(matrix.depth / depth)
-        splits = max(1, min(self.multiprocessors // tiles, steps // 4, 8))
-        tile = LinearTile(
-            rows, channels, depth, 2, channels // 32, min(256 // channels, depth // 32),
-            splits if self.capability >= 90 else 1,
-        )  # fmt: skip
+        """Every block reads all the rows, so more rows need fewer and wider blocks."""
+        count, can_split = self.multiprocessors, self.capability >= 90
+        if rows <= 8:
+            is_wide = matrix.channels > 64 * count
+            depth = 512 if matrix.bits and not is_wide else 256
+            splits = 2 if can_split and matrix.channels <= 16 * count and matrix.depth >= 2048 else 1
+            blocks = 4 if matrix.bits and is_wide else 2
+            tile = LinearTile(rows, 32, depth, 5, 1, 8, splits, blocks)
+        else:
+            # One block for each multiprocessor, since one that got two would hold up the rest.
+            splits = 2 if can_split and matrix.channels <= 64 * count and matrix.depth >= 1024 else 1
+            across, blocks = math.ceil(matrix.channels * splits / count / 32), 1
+            if across > 8:
+                across, blocks = 4, 2
+            depth = 256 if matrix.bits else 128 // blocks
+            along = min(depth // 32, 4 if across <= 3 else 2 if across == 4 or matrix.bits else 1)
+            tile = LinearTile(rows, 32 * across, depth, 6, across, along, splits, blocks)
+        while tile.stages > 2 and tile.shared_bytes(matrix) > self.shared_bytes(tile.blocks):
+            tile = replace(tile, stages=tile.stages - 1)
         while tile.shared_bytes(matrix) > self.shared_bytes():
-            tile = replace(tile, rows=tile.rows // 2)
-        for stages in range(3, 7):
-            if replace(tile, stages=stages).shared_bytes(matrix) <= self.shared_bytes(blocks=2):
-                tile = replace(tile, stages=stages)
+            tile = replace(tile, channels=tile.channels - 32, channel_warps=tile.channel_warps - 1)
         return tile

@@ -18,7 +18,9 @@ from mlc_paged.compiler.checkpoint import TOKENIZER_FILES, Checkpoint, refuse_lf
 from mlc_paged.errors import UserError, blaming
 from relax_models.weights import WeightSpec
 
-PIECE_ELEMENTS = 2**23
+PIECE_ELEMENTS = 2**22
+
+Pieces = Callable[[str], Iterable[NDArray[Any]]]  # gives a source's rows, some at a time
 
 
 def _as_dtype(values: NDArray[Any], dtype: str, name: str) -> NDArray[Any]:
@@ -29,8 +31,7 @@ def _as_dtype(values: NDArray[Any], dtype: str, name: str) -> NDArray[Any]:
     return converted
 
 
-def convert_tensor(spec: WeightSpec, pieces: Callable[[str], Iterable[NDArray[Any]]]) -> NDArray[Any]:
-    """`pieces` gives a source's rows, some at a time."""
+def convert_tensor(spec: WeightSpec, pieces: Pieces) -> NDArray[Any]:
     out, matrix, start = np.zeros(spec.shape, spec.dtype), spec.matrix, 0
     for turn, name in enumerate(spec.sources):
         for piece in pieces(name):
@@ -49,6 +50,22 @@ def convert_tensor(spec: WeightSpec, pieces: Callable[[str], Iterable[NDArray[An
     return out
 
 
+def _convert_layer(specs: list[WeightSpec], pieces: Pieces) -> dict[str, NDArray[Any]]:
+    factors = {}
+    for spec in specs:
+        if spec.norm and spec.matrix and spec.matrix.bits:
+            factors[spec.name] = quantize.balance(map(pieces, spec.sources))
+            factors[spec.norm] = 1 / factors[spec.name]
+
+    def convert(spec: WeightSpec) -> NDArray[Any]:
+        if spec.name not in factors:
+            return convert_tensor(spec, pieces)
+        # A vector is one piece.
+        return convert_tensor(spec, lambda name: (p * factors[spec.name] for p in pieces(name)))
+
+    return {spec.name: convert(spec) for spec in specs}
+
+
 def _shard_of(spec: WeightSpec) -> str:
     return spec.name.rpartition(".")[0] or spec.name
 
@@ -60,7 +77,7 @@ def convert_weights(checkpoint: Checkpoint, plan: Iterable[WeightSpec], prefix: 
         for shard, specs in itertools.groupby(progress, _shard_of):
             path = f"{prefix}-{shard}.safetensors"
             try:
-                save_file({spec.name: convert_tensor(spec, pieces) for spec in specs}, path)
+                save_file(_convert_layer(list(specs), pieces), path)
             except SafetensorError as error:
                 raise UserError(f"Cannot write {path}: {error}.") from None
             os.chmod(path, prefix.parent.stat().st_mode & 0o666)  # safetensors ignores the umask

@@ -1,5 +1,6 @@
 """Rounds weights to 4 or 8 bits, in groups that share a scale. It needs no calibration text."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from tir_kernels.matrix import GROUP, Matrix
 
 Array = NDArray[Any]
 
+MAX_FACTOR = 16
 CACHED_WEIGHTS = 2**16  # taken at a time, so that NumPy's passes stay in the CPU's cache
 
 # The levels to try for a group's largest weight. Past the last level, it is clipped.
@@ -33,12 +35,10 @@ def quantize(groups: Array, bits: int, scale_dtype: str) -> tuple[Array, Array]:
     if not np.isfinite(high - low).all():
         raise UserError("it has values that are not finite.")
     best, best_gain = np.zeros_like(peak), np.zeros_like(peak)
-    weights = np.abs(groups) + np.sqrt((groups * groups).mean(0)) if WEIGHTED else np.float32(1)
     for level in _PEAK_LEVELS[bits]:
         levels = _round(groups, peak / -level, bits)
-        weighted = levels * weights
-        overlap = np.einsum("ij,ij->j", weighted, groups)
-        fitted = overlap / np.maximum(np.einsum("ij,ij->j", weighted, levels), 1e-30)
+        overlap = np.einsum("ij,ij->j", levels, groups)
+        fitted = overlap / np.maximum(np.einsum("ij,ij->j", levels, levels), 1e-30)
         best = np.where(fitted * overlap > best_gain, fitted, best)
         best_gain = np.maximum(fitted * overlap, best_gain)
     with np.errstate(over="ignore"):
@@ -48,7 +48,16 @@ def quantize(groups: Array, bits: int, scale_dtype: str) -> tuple[Array, Array]:
     return _round(groups, scales.astype(np.float32), bits).astype(np.int8), scales
 
 
-WEIGHTED = True
+def balance(sources: Iterable[Iterable[Array]]) -> Array:
+    """Factors that bring a matrix's columns to one size. Each source comes as pieces of its rows.
+
+    A large column would otherwise set the scale of its groups. The norm before the matrix has a
+    weight for each column, and can undo the factors at no cost.
+    """
+    squares = [sum(np.square(p, dtype=np.float64).sum(0) for p in pieces) for pieces in sources]
+    with np.errstate(invalid="ignore"):  # what is not finite is refused later, by name
+        sizes = np.sqrt(np.mean([np.nan_to_num(s / np.mean(s), nan=1) for s in squares], axis=0))
+    return (1 / np.clip(sizes, 1 / MAX_FACTOR, MAX_FACTOR)).astype(np.float32)
 
 
 def store(matrix: Matrix, out: Array, panels: Array, lanes: Array, rows: Array) -> None:

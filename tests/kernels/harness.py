@@ -142,7 +142,7 @@ class Layer:
     ):
         tables = self.ints(tables)
         plan = self.library[f"plan_{kind}"](
-            self.ints(seq_lens), tables, self.ints(query_lens), len(q), num_tasks, min_keys, wave_keys
+            self.ints(seq_lens), tables, self.ints(query_lens), len(q), num_tasks, min_keys, wave_keys, 48
         )
         for part in plan:
             if part.dtype == "float32":

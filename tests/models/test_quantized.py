@@ -38,6 +38,9 @@ def with_stored_weights(checkpoint, artifact):
         if spec.matrix:
             for name, values in reference.stored_weights(spec, stored[spec.name]).items():
                 model.get_parameter(name).data.copy_(torch.from_numpy(values))
+        elif spec.name.endswith("norm"):
+            (name,) = spec.sources
+            model.get_parameter(name).data.copy_(torch.from_numpy(stored[spec.name]))
     return model
 
 
@@ -80,6 +83,15 @@ def test_4_bit_weights_with_the_8_bit_cache(compact):
 @pytest.mark.parametrize("quantization", ["q4bf16_1", "q8bf16_1"])
 def test_bfloat16_forms_on_the_gpu(gpu, quantization):
     assert worst_error(ALIGNED, artifact_for(gpu, ALIGNED, "vllm", quantization)) < 0.02
+
+
+def test_balanced_8_bit_weights_stay_close_to_the_checkpoints(cpu):
+    (tokens,) = prompts_of(40)
+    stored = with_stored_weights(ODD, artifact_for(cpu, ODD, "flash-decoding", "q8f16_1"))
+    with torch.no_grad():
+        got = stored(torch.tensor([tokens], device=reference.DEVICE)).logits[0].cpu().numpy()
+    want = reference.logits(ODD.folder, tokens)
+    assert (got - want).std() < 0.03 * want.std()
 
 
 def test_only_the_compact_forms_are_held(compact):

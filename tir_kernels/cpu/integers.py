@@ -49,14 +49,16 @@ class IntegerTile:
     def multiply(self, acc: Buffer, first_row: Expr, height: Expr, panel: Expr) -> None:
         matrix, vectors, whole = T.meta_var((self.matrix, self.vectors, self.whole))
         rows, columns = T.meta_var((int(acc.ty.shape[0]), int(acc.ty.shape[1]) * vectors))
+        words = T.meta_var(GROUP // 2 // matrix.fields)
+        stride = T.meta_var(matrix.block_units // words)
         for group in range(matrix.num_blocks):
             sums = T.alloc_local((rows, columns, self.count), "int32")
             weights = T.alloc_local((columns, self.count), "int32")
             for i in T.unroll(rows * columns):
                 sums[i // columns, i % columns, whole] = T.broadcast(0, self.count)
-            for word in range(GROUP // 2 // matrix.fields):
+            for word in range(words):
                 for part in T.unroll(columns // vectors):
-                    ahead = T.meta_var([panel + part, group, PREFETCH_BYTES // 2 + word * 36])
+                    ahead = T.meta_var([panel + part, group, PREFETCH_BYTES // 2 + word * stride])
                     prefetch(self.weight.ptr_to(ahead))
                 for field in T.unroll(matrix.fields):
                     for i in T.unroll(columns):

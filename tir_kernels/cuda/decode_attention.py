@@ -19,9 +19,8 @@ from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
 from tir_kernels.knobs import WARP_ROWS, Tile
 
-LANES = 4  # values that a thread merges
-MAXIMUM, TOTAL = LANES, LANES + 1  # where it keeps their statistics
-SPLITS_IN_FLIGHT = 16
+LANES = 4  # floats in a load
+LOADS_IN_FLIGHT = 16
 
 
 def partial_width(head_dim: int) -> int:
@@ -36,60 +35,62 @@ def row_tiles(spec: AttentionSpec, tile: Tile, num_queries: Expr) -> Expr:
 
 @T.meta_class
 class Merge:
-    """A thread's log-sum-exp merge of four columns of a row."""
+    """A thread's log-sum-exp merge of `vectors` × 4 columns of a row."""
 
-    def __init__(self, spec: AttentionSpec) -> None:
-        self.spec = spec
-        self.sum = T.alloc_local((LANES + 2,), "float32")
+    def __init__(self, spec: AttentionSpec, vectors: int) -> None:
+        self.spec, self.vectors, self.stride = spec, vectors, spec.head_dim // vectors
+        self.sums = T.alloc_local((vectors, LANES), "float32")
+        self.maximum, self.total = (T.alloc_local((1,), "float32") for _ in range(2))
 
     @T.inline
     def gather(
         self, count: Expr, batch: int, load: str, dim: Expr, address: Callable[[Expr, Expr], Expr]
     ) -> None:
         """Merges `count` partial rows, with the loads of `batch` in flight together."""
-        parts = T.alloc_local((batch, LANES + 2), "float32")
-        for i in T.unroll(LANES + 2):
-            self.sum[i] = T.Select(i == MAXIMUM, NO_MAXIMUM, 0.0)
+        parts = T.alloc_local((batch, self.vectors, LANES), "float32")
+        maxima, totals = T.meta_var([T.alloc_local((batch,), "float32") for _ in range(2)])
+        self.maximum[0] = NO_MAXIMUM
+        self.total[0] = 0.0
+        for i in T.unroll(self.vectors * LANES):
+            self.sums[i // LANES, i % LANES] = 0.0
         for first in range(0, count, batch):
             for j in T.unroll(batch):
                 part: T.let = T.min(first + j, count - 1)
-                T.ptx[f"{load}.v4.f32"](*[parts[j, i] for i in range(LANES)], address(part, dim))
-                T.ptx[f"{load}.v2.f32"](
-                    parts[j, MAXIMUM], parts[j, TOTAL], address(part, self.spec.head_dim)
-                )
-            peak: T.float32 = self.sum[MAXIMUM]
+                for v in T.unroll(self.vectors):
+                    values = T.meta_var([parts[j, v, i] for i in range(LANES)])
+                    T.ptx[f"{load}.v4.f32"](*values, address(part, dim + v * self.stride))
+                T.ptx[f"{load}.v2.f32"](maxima[j], totals[j], address(part, self.spec.head_dim))
+            peak: T.float32 = self.maximum[0]
             for j in T.unroll(batch):
-                peak = T.max(peak, parts[j, MAXIMUM])
-            decay: T.float32 = exp2(self.sum[MAXIMUM] - peak)
-            for i in T.unroll(LANES + 2):
-                self.sum[i] = T.Select(i == MAXIMUM, peak, self.sum[i] * decay)
+                peak = T.max(peak, maxima[j])
+            decay: T.float32 = exp2(self.maximum[0] - peak)
+            self.maximum[0] = peak
+            self.total[0] *= decay
+            for i in T.unroll(self.vectors * LANES):
+                self.sums[i // LANES, i % LANES] *= decay
             for j in T.unroll(batch):
-                weight: T.float32 = T.Select(first + j < count, exp2(parts[j, MAXIMUM] - peak), 0.0)
-                for i in T.unroll(LANES + 2):
-                    if i != MAXIMUM:
-                        self.sum[i] += weight * parts[j, i]
+                weight: T.float32 = T.Select(first + j < count, exp2(maxima[j] - peak), 0.0)
+                self.total[0] += weight * totals[j]
+                for i in T.unroll(self.vectors * LANES):
+                    self.sums[i // LANES, i % LANES] += weight * parts[j, i // LANES, i % LANES]
 
     @T.inline
     def store(self, out: Buffer, item: Item, kv_head: Expr, row: Expr, dim: Expr) -> None:
         token, first = T.meta_var(item.locate_row(self.spec, kv_head, row))
-        scale: T.float32 = reciprocal(self.sum[TOTAL])
-        pairs = T.meta_var(
-            [
-                pack(self.spec.layout.dtype, self.sum[i] * scale, self.sum[i + 1] * scale)
-                for i in (0, 2)
-            ]
-        )
-        T.ptx["st.global.v2.b32"](out.ptr_to([token, first + dim]), *pairs)
+        scale: T.float32 = reciprocal(self.total[0])
+        for v in T.unroll(self.vectors):
+            values = T.meta_var([self.sums[v, i] * scale for i in range(LANES)])
+            pairs = T.meta_var([pack(self.spec.layout.dtype, *values[i : i + 2]) for i in (0, 2)])
+            T.ptx["st.global.v2.b32"](out.ptr_to([token, first + dim + v * self.stride]), *pairs)
 
     @T.inline
     def store_partial(self, partials: Buffer, row: list[Expr], dim: Expr) -> None:
-        T.ptx["st.global.v4.f32"](
-            partials.ptr_to([*row, dim]), *[self.sum[i] for i in range(LANES)]
-        )
+        for v in T.unroll(self.vectors):
+            values = T.meta_var([self.sums[v, i] for i in range(LANES)])
+            T.ptx["st.global.v4.f32"](partials.ptr_to([*row, dim + v * self.stride]), *values)
         if dim == 0:
-            T.ptx["st.global.v2.f32"](
-                partials.ptr_to([*row, self.spec.head_dim]), self.sum[MAXIMUM], self.sum[TOTAL]
-            )
+            statistics = T.meta_var(partials.ptr_to([*row, self.spec.head_dim]))
+            T.ptx["st.global.v2.f32"](statistics, self.maximum[0], self.total[0])
 
 
 @T.inline
@@ -114,23 +115,23 @@ def _spill(warp: WarpSoftmax, results: Buffer, first_row: Expr) -> None:
 class Task:
     """A block's work on one item."""
 
-    def __init__(self, pipeline: Pipeline, item: Item, spec: AttentionSpec, row_tile: Expr) -> None:
-        self.pipeline, self.item, self.spec, self.row_tile = pipeline, item, spec, row_tile
+    def __init__(self, pipeline: Pipeline, item: Item, merge: Merge, row_tile: Expr) -> None:
+        self.pipeline, self.item, self.merge, self.row_tile = pipeline, item, merge, row_tile
+        self.spec = spec = merge.spec
         self.tile, self.kv_head, self.thread = pipeline.tile, pipeline.kv_head, pipeline.thread
         block_rows, self.runs = WARP_ROWS * self.tile.warps, self.tile.keys // RUN
         self.first_row = row_tile * block_rows
         self.num_rows = T.Bind(T.min(item.num_queries * spec.group - self.first_row, block_rows))
         self.row_warps = T.Bind(T.max(T.ceildiv(self.num_rows, WARP_ROWS), 1))
         self.key_warps = T.Bind(T.min(T.truncdiv(self.tile.warps, self.row_warps), self.runs))
-        self.merge = Merge(spec)
 
     def pieces(self) -> Any:
         """A loop over this thread's share of the rows' values."""
-        count = self.num_rows * (self.spec.head_dim // LANES)
+        count = self.num_rows * (self.merge.stride // LANES)
         return T.serial(self.thread, count, step=32 * self.tile.warps)
 
     def locate(self, piece: Expr) -> tuple[Expr, Expr]:
-        per_row = self.spec.head_dim // LANES
+        per_row = self.merge.stride // LANES
         return piece // per_row, piece % per_row * LANES
 
     @T.inline
@@ -160,7 +161,7 @@ class Task:
             row, column = T.meta_var(self.locate(piece))
             self.merge.gather(
                 self.key_warps,
-                min(self.runs, self.tile.warps),
+                min(self.runs, self.tile.warps, 4),
                 "ld.shared",
                 column,
                 lambda part, i: results.ptr_to([part * self.row_warps * WARP_ROWS + row, i]),
@@ -190,7 +191,7 @@ class Task:
                 row, column = T.meta_var(self.locate(piece))
                 self.merge.gather(
                     item.num_splits,
-                    SPLITS_IN_FLIGHT,
+                    LOADS_IN_FLIGHT // self.merge.vectors,
                     "ld.global.cg",
                     column,
                     lambda part, i: partials.ptr_to([first + part, kv_head, self.first_row + row, i]),
@@ -198,9 +199,10 @@ class Task:
                 self.merge.store(out, item, kv_head, self.first_row + row, column)
 
 
-def decode_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
+def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> PrimFunc:
     """`arrivals` has a zero for each partial, KV head and row tile, and is left that way."""
     layout, dtype, kv_heads, dim = spec.layout, spec.layout.dtype, spec.num_kv_heads, spec.head_dim
+    vectors = 4 if many_queries else 1  # so that the merge of several queries is still one pass
     block_rows, width = WARP_ROWS * tile.warps, spec.num_heads * dim
 
     @T.prim_func
@@ -248,7 +250,7 @@ def decode_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
             pipeline.prefetch(Item(items, first))
             ptx.wait_for_earlier_kernels()
         for index in range(first, end):
-            task = Task(pipeline, Item(items, index), spec, row_tile)
+            task = Task(pipeline, Item(items, index), Merge(spec, vectors), row_tile)
             if task.num_rows > 0:
                 task.attend(q, results)
                 if index + 1 < end:

@@ -8,7 +8,7 @@ memory busy from one product to the next.
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
@@ -88,12 +88,13 @@ class Stages:
         shape = (tile.stages, tile.channels, tile.weight_stride(matrix))
         self.weights = pool.alloc(shape, "uint16", align=128)
         self.inputs = pool.alloc((tile.stages, tile.rows, tile.depth), "uint16", align=128)
+        self.current = T.alloc_local((1,), "int32")  # counted, since a remainder costs much more
 
-    def address(self, stages: Buffer, step: Expr, row: Expr, unit: Expr) -> Expr:
-        """Odd rows of 16-bit values swap each two groups, which avoids bank conflicts."""
+    def address(self, stages: Buffer, stage: Expr, row: Expr, unit: Expr) -> Expr:
+        """Rows of 16-bit values reorder their chunks, which avoids bank conflicts."""
         is_padded = stages is self.weights and self.block.matrix.bits
-        place = unit if is_padded else unit ^ row % 2 * GROUP
-        return stages.ptr_to([step % self.tile.stages, row, place])
+        place = unit if is_padded else unit ^ (row % 2 * 4 + row // 2 % 4) * CHUNK
+        return stages.ptr_to([stage, row, place])
 
     def _channel(self, row: Expr) -> Expr:
         block = self.block
@@ -101,9 +102,11 @@ class Stages:
 
     @T.inline
     def _copy(
-        self, stages: Buffer, step: Expr, source: Buffer, rows: Expr, units: int, source_row: Expr
+        self, stages: Buffer, stage: Expr, step: Expr, source: Buffer, rows: Expr, source_row: Any
     ) -> None:
-        tile, chunks = T.meta_var((self.tile, units // CHUNK))
+        tile = T.meta_var(self.tile)
+        units = T.meta_var(self._units(stages))
+        chunks = T.meta_var(units // CHUNK)
         if step < self.block.num_steps:
             for i in T.unroll(math.ceil(int(stages.ty.shape[1]) * chunks / tile.threads)):
                 chunk = T.meta_var(i * tile.threads + self.block.thread)
@@ -111,84 +114,96 @@ class Stages:
                 unit: T.let = (self.block.first_step + step) * units + column
                 if row < rows:
                     T.ptx[ptx.COPY](
-                        self.address(stages, step, row, column),
+                        self.address(stages, stage, row, column),
                         source.ptr_to([source_row(row), unit]),
                         16,
                         *_size_if_partial(unit, int(source.ty.shape[1]), units),
                     )
 
-    def fetch_weights(self, step: Expr) -> None:
-        rows = self.tile.channels
-        self._copy(self.weights, step, self.source, rows, self.step_units, self._channel)
+    def _units(self, stages: Buffer) -> int:
+        return self.step_units if stages is self.weights else self.tile.depth
 
-    def fetch_inputs(self, step: Expr) -> None:
+    def _fetch_weights(self, stage: Expr, step: Expr) -> None:
+        self._copy(self.weights, stage, step, self.source, self.tile.channels, self._channel)
+
+    def _fetch_inputs(self, stage: Expr, step: Expr) -> None:
         """Rows past the end keep whatever was there, which reaches only their own results."""
         block = self.block
-        self._copy(
-            *(self.inputs, step, block.x, block.num_tokens, self.tile.depth),
-            lambda row: T.int64(block.first_token + row),
-        )
+        first = T.int64(block.first_token)
+        self._copy(self.inputs, stage, step, block.x, block.num_tokens, lambda row: first + row)
         T.evaluate(T.ptx.cp.async_.commit_group())
 
     @T.inline
     def start(self) -> None:
-        block, tile = T.meta_var((self.block, self.tile))
-        for step in range(tile.stages - 1):
-            self.fetch_weights(step)
-        if tile.l2_stages > 0:
-            first: T.let = (block.first_step + tile.stages - 1) * self.step_units
-            steps: T.let = T.min(tile.l2_stages, block.num_steps - (tile.stages - 1))
-            units: T.let = T.min(steps * self.step_units, self.row_units - first)
-            for row in range(block.thread, T.Select(units > 0, tile.channels, 0), tile.threads):
-                ptx.prefetch(self.source.ptr_to([self._channel(row), first]), 2 * units)
+        self.current[0] = self.tile.stages - 1
+        for step in range(self.tile.stages - 1):
+            self._fetch_weights(step, step)
         ptx.wait_for_earlier_kernels()
-        for step in range(tile.stages - 1):
-            self.fetch_inputs(step)
+        for step in range(self.tile.stages - 1):
+            self._fetch_inputs(step, step)
 
     @T.inline
     def advance(self, step: Expr) -> None:
         """Waits for a step's data, and refills the stage that the step before it left."""
-        T.ptx.cp.async_.wait_group(self.tile.stages - 2)
+        last = T.meta_var(self.tile.stages - 1)
+        T.ptx.cp.async_.wait_group(last - 1)
         T.cuda.cta_sync()
-        self.fetch_weights(step + self.tile.stages - 1)
-        self.fetch_inputs(step + self.tile.stages - 1)
+        self._fetch_weights(self.current[0], step + last)
+        self._fetch_inputs(self.current[0], step + last)
+        self.current[0] = T.Select(self.current[0] == last, 0, self.current[0] + 1)
 
 
 @T.meta_class
 class Warp:
-    """A warp's sums. A lane takes 8 adjacent inputs of each group, of weights and rows alike.
+    """A warp's sums.
 
+    With quantized weights a lane takes 8 adjacent inputs of each group, of weights and rows alike.
     That is not the order in which `mma` numbers them, but a dot product is the same in any order.
     """
 
     def __init__(self, block: Block) -> None:
         tile, warp = block.tile, block.thread // 32
         self.matrix, self.tile = block.matrix, tile
-        self.line, self.quad = block.thread % 32 // 4, block.thread % 4
+        self.lane = block.thread % 32
+        self.line, self.quad = self.lane // 4, self.lane % 4
         self.fragments = tile.channels // 16 // tile.channel_warps
         self.groups = tile.depth // GROUP // tile.depth_warps
         self.depth_warp = warp // tile.channel_warps
-        self.first_channel = warp % tile.channel_warps * self.fragments * 16 + self.line
+        self.first_channel = warp % tile.channel_warps * self.fragments * 16
         self.sums = T.alloc_local((self.fragments, tile.rows // 8, 4), "float32")
-        self.pairs = T.alloc_local((2 * self.fragments, 4), "uint32")
+        self.weights = T.alloc_local((self.fragments, 2, 4), "uint32")  # for two mma a group
 
-    def _load_weights(self, stages: Stages, step: Expr, half: Expr, group: Expr) -> None:
-        matrix, row = self.matrix, self.first_channel + 8 * half
-        blocks, within = group // 8, group % 8
-        start = blocks * (matrix.block_units if matrix.bits else matrix.block_depth)
-        unit = start + (within * GROUP + self.quad * CHUNK) // matrix.fields
-        words = load("shared", stages.address(stages.weights, step, row, unit), CHUNK // 2 // matrix.fields)
-        if matrix.bits:
-            scale = T.uint32(stages.weights[step % self.tile.stages, row, start + matrix.field_units + within])
-            words = unpack(matrix, words, ptx.compute("prmt.b32", "uint32", scale, scale, 0x1010))
-        for i, word in enumerate(words):
-            T.buffer_store(self.pairs, word, [half, i])
+    def _unpack(self, stages: Stages, channel: Expr, group: Expr) -> list[Expr]:
+        matrix, row = self.matrix, [stages.current[0], channel]
+        start = group // 8 * matrix.block_units
+        unit = start + (group % 8 * GROUP + self.quad * CHUNK) // matrix.fields
+        words = load("shared", stages.weights.ptr_to([*row, unit]), CHUNK // 2 // matrix.fields)
+        scale = T.uint32(stages.weights[*row, start + matrix.field_units + group % 8])
+        return unpack(matrix, words, ptx.compute("prmt.b32", "uint32", scale, scale, 0x1010))
+
+    def _load_weights(self, stages: Stages, fragment: Expr, group: Expr) -> None:
+        first = self.first_channel + 16 * fragment
+        for half in range(2):
+            if self.matrix.bits:
+                for i, pair in enumerate(self._unpack(stages, first + 8 * half + self.line, group)):
+                    T.buffer_store(self.weights, pair, [fragment, i // 2, i % 2 * 2 + half])
+            else:
+                place = first + self.lane % 16, group * GROUP + 16 * half + self.lane // 16 * CHUNK
+                address = stages.address(stages.weights, stages.current[0], *place)
+                for i, pair in enumerate(ptx.load_matrices(address, 4)):
+                    T.buffer_store(self.weights, pair, [fragment, half, i])
+
+    def _load_inputs(self, stages: Stages, tokens: Expr, group: Expr) -> list[Expr]:
+        row, chunk = (self.line, self.quad) if self.matrix.bits else (self.lane % 8, self.lane // 8)
+        place = stages.current[0], 8 * tokens + row, group * GROUP + chunk * CHUNK
+        address = stages.address(stages.inputs, *place)
+        return load("shared", address, 4) if self.matrix.bits else ptx.load_matrices(address, 4)
 
     def _multiply(self, inputs: list[Expr], fragment: Expr, tokens: Expr) -> None:
         sums = [self.sums[fragment, tokens, i] for i in range(4)]
-        for first in (0, 2):
-            weights = [self.pairs[2 * fragment + i % 2, first + i // 2] for i in range(4)]
-            T.evaluate(ptx.mma(self.matrix.dtype, sums, weights, inputs[first : first + 2]))
+        for half in range(2):
+            weights = [self.weights[fragment, half, i] for i in range(4)]
+            T.evaluate(ptx.mma(self.matrix.dtype, sums, weights, inputs[2 * half : 2 * half + 2]))
 
     @T.inline
     def clear(self) -> None:
@@ -197,16 +212,13 @@ class Warp:
                 self.sums[fragment, i // 4, i % 4] = 0.0
 
     @T.inline
-    def accumulate(self, stages: Stages, step: Expr) -> None:
+    def accumulate(self, stages: Stages) -> None:
         for i in T.unroll(self.groups):
             group = T.meta_var(self.depth_warp * self.groups + i)
-            for half in T.unroll(2 * self.fragments):
-                self._load_weights(stages, step, half, group)
+            for fragment in T.unroll(self.fragments):
+                self._load_weights(stages, fragment, group)
             for tokens in T.unroll(self.tile.rows // 8):
-                place = T.meta_var(
-                    [step, 8 * tokens + self.line, group * GROUP + self.quad * CHUNK]
-                )
-                inputs = T.meta_var(load("shared", stages.address(stages.inputs, *place), 4))
+                inputs = T.meta_var(self._load_inputs(stages, tokens, group))
                 for fragment in T.unroll(self.fragments):
                     self._multiply(inputs, fragment, tokens)
 
@@ -215,7 +227,7 @@ class Warp:
         for fragment in T.unroll(self.fragments):
             for i in T.unroll(self.tile.rows // 2):
                 token = T.meta_var(i // 4 * 8 + 2 * self.quad + i % 2)
-                channel = T.meta_var(self.first_channel + 16 * fragment + i % 4 // 2 * 8)
+                channel = T.meta_var(self.first_channel + 16 * fragment + i % 4 // 2 * 8 + self.line)
                 results[self.depth_warp, token, channel] = self.sums[fragment, i // 4, i % 4]
 
 
@@ -339,6 +351,7 @@ def linear(product: Product, tile: LinearTile) -> PrimFunc:
         )
         out = T.match_buffer(out_, (rows, product.out_width), out_dtype)
         T.device_entry()
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": tile.blocks})
         if tile.splits > 1:
             T.cta_id_in_cluster([tile.splits])
         number = T.cta_id([T.int32(T.ceildiv(rows, tile.rows)) * num_tiles * tile.splits])
@@ -359,17 +372,13 @@ def linear(product: Product, tile: LinearTile) -> PrimFunc:
         pool.commit()
         warp = Warp(block)
 
-        if tile.lead == 0:
-            ptx.let_next_kernel_start()
+        ptx.let_next_kernel_start()
         stages.start()
         ending.prepare(squares, T.int32(num_parts), eps)
         warp.clear()
         for step in range(block.num_steps):
-            if tile.lead > 0:
-                if step + tile.lead >= block.num_steps:
-                    ptx.let_next_kernel_start()
             stages.advance(step)
-            warp.accumulate(stages, step)
+            warp.accumulate(stages)
         T.cuda.cta_sync()
         warp.spill(ending.results)
         block.sync_splits()

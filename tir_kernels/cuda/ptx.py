@@ -7,7 +7,7 @@ from tvm.tirx import Expr
 
 CHUNK = 8  # 16-bit elements in a 16-byte access
 TYPES = {"float16": "f16", "bfloat16": "bf16"}
-COPY = "cp.async.cg.shared.global.L2::128B"
+COPY = "cp.async.cg.shared.global.L2::256B"
 
 
 def _on_hopper(name: str, parameters: str, instruction: str, *arguments: Expr) -> Expr:
@@ -65,6 +65,14 @@ def mma(dtype: str, sums: list[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> E
     """sums[16, 8] += a[16, 16] · b[8, 16]ᵀ, each as a lane's registers."""
     kind = TYPES[dtype]
     return T.ptx[f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32"](*sums, *a, *b, *sums)
+
+
+def load_matrices(address: Expr, count: int, transpose: bool = False) -> list[Expr]:
+    """8 × 8 units each from shared memory. Each 8 lanes give the addresses of one's rows."""
+    registers = T.alloc_local((count,), "uint32")
+    name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16"
+    T.evaluate(T.ptx[name](*[registers[i] for i in range(count)], address))
+    return [registers[i] for i in range(count)]
 
 
 def from_lane(value: Expr, flipped_bits: Expr) -> Expr:

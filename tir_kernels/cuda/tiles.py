@@ -103,8 +103,13 @@ class Pipeline:
                     size: T.let = T.uint32(T.Select(first + key < item.key_end, 16, 0))
                     place = T.meta_var([index % self.tile.stages, self.run * RUN + key, unit])
                     slot = T.meta_var((block, first % self.layout.block_size + key))
-                    T.ptx[COPY](self.keys.ptr_to(place), self._address(*slot, 0, unit), 16, size)
-                    T.ptx[COPY](self.values.ptr_to(place), self._address(*slot, 1, unit), 16, size)
+                    if self.tile.x == 1:
+                        policy = T.meta_var(T.uint64(0x12F0000000000000))
+                        T.ptx["cp.async.cg.shared.global.L2::cache_hint.L2::256B"](self.keys.ptr_to(place), self._address(*slot, 0, unit), 16, size, policy)
+                        T.ptx["cp.async.cg.shared.global.L2::cache_hint.L2::256B"](self.values.ptr_to(place), self._address(*slot, 1, unit), 16, size, policy)
+                    else:
+                        T.ptx[COPY](self.keys.ptr_to(place), self._address(*slot, 0, unit), 16, size)
+                        T.ptx[COPY](self.values.ptr_to(place), self._address(*slot, 1, unit), 16, size)
             self._look_up(item, index + 1)
         T.ptx.cp.async_.commit_group()
 
@@ -155,9 +160,7 @@ class WarpSoftmax:
         """A run's keys or values in 16 dims, as `[half of the run][half of the dims]`."""
         count, row = 2 if self.spec.layout.fp8 else 4, key + self.lane % 16
         unit = step * 8 if self.spec.layout.fp8 else step * 16 + self.lane // 16 * 8
-        words = T.alloc_local((count,), "uint32")
-        name = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transpose}.shared.b16"
-        T.evaluate(T.ptx[name](*[words[i] for i in range(count)], stages.ptr_to([stage, row, unit])))
+        words = ptx.load_matrices(stages.ptr_to([stage, row, unit]), count, transpose)
         if self.spec.layout.fp8:
             return [[_widen(self.dtype, words[half], field) for field in (0, 1)] for half in (0, 1)]
         return [[words[half], words[half + 2]] for half in (0, 1)]
