@@ -6,10 +6,18 @@ RUN_EXTRAS := $(if $(shell command -v nvidia-smi),[cuda])
 WITH_CUDA := [test,cuda]
 TEST_EXTRAS := $(if $(shell command -v nvcc || command -v nvidia-smi),$(WITH_CUDA),[test])
 
-.PHONY: run test lint
+CXXFLAGS ?= -O2
+
+.PHONY: run native test lint
 
 run: .venv/run-installed
 	$(BIN)/python scripts/run_llama_batched.py --temperature 0 --max_tokens 40
+
+# Always compiled, since the program records where TVM's and NVIDIA's libraries are now.
+native: .venv/run-installed
+	mkdir -p dist
+	$(BIN)/python -m mlc_paged cxxflags > dist/cxxflags
+	$(CXX) -std=c++17 $(CXXFLAGS) scripts/run_llama_batched.cc @dist/cxxflags -o dist/run_llama_batched
 
 test: lint
 	$(BIN)/pytest

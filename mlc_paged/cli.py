@@ -1,6 +1,7 @@
 """The `mlc-paged` command, and what the scripts share with it."""
 
 import contextlib
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,11 @@ class ServeCommand:
     server: ServerOptions = field(default_factory=ServerOptions)
     engine: EngineOptions = field(default_factory=EngineOptions)
     build: BuildOptions = field(default_factory=BuildOptions)
+
+
+@dataclass(frozen=True)
+class FlagsCommand:
+    """Print the compiler and linker flags for a C++ program that includes <mlc_paged.h>."""
 
 
 def parse(
@@ -82,7 +88,14 @@ def _serve(argv: Sequence[str]) -> None:
         serve(listener, command.model, artifact, engine, command.server)
 
 
-COMMANDS = {"build": _build, "serve": _serve}
+def _cxxflags(argv: Sequence[str]) -> None:
+    parse(FlagsCommand, argv, "mlc-paged cxxflags")
+    from mlc_paged.include import compiler_flags
+
+    print(shlex.join(compiler_flags()))
+
+
+COMMANDS = {"build": _build, "serve": _serve, "cxxflags": _cxxflags}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,0 +1,157 @@
+// What this machine can run, and TVM's runtime on it. Private: include <mlc_paged.h>.
+#pragma once
+
+#include <dlfcn.h>
+#include <sched.h>
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/shape.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/function.h>
+
+#include <cstdlib>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include "error.h"
+
+namespace mlc_paged::detail {
+
+namespace ffi = tvm::ffi;
+
+constexpr char kNoGpu[] = "this machine has no NVIDIA GPU with a driver for CUDA 13 (580 or later)";
+constexpr char kCudaRuntime[] = "libcudart.so.13";
+constexpr double kGib = 1 << 30;
+
+// NVIDIA's functions are looked up by name, so a program needs no CUDA to compile or to start.
+// Each argument must have the width of its parameter.
+template <typename Result = int, typename... Args>
+Result call(void* library, const char* name, Args... args) {
+  void* function = dlsym(library, name);
+  if (!function) fail("CUDA has no function ", name, ". Install CUDA 13 and its driver.");
+  return reinterpret_cast<Result (*)(Args...)>(function)(args...);
+}
+
+template <typename... Args>
+void cuda(const char* name, Args... args) {
+  static void* const library = dlopen(kCudaRuntime, RTLD_NOW);
+  if (int status = call(library, name, args...)) {
+    fail(name, " failed: ", call<const char*>(library, "cudaGetErrorString", status), ".");
+  }
+}
+
+// The CPU architectures that this machine runs, best last.
+inline std::vector<std::string> cpu_archs() {
+#if defined(__aarch64__)
+  return {"aarch64"};
+#else
+  std::ifstream file("/proc/cpuinfo");
+  std::string flags;
+  while (std::getline(file, flags) && flags.rfind("flags", 0) != 0) continue;
+  // Each level, and the flags that it needs beyond the level before.
+  const std::pair<const char*, std::vector<std::string> > levels[] = {
+      {"x86-64-v2", {}},
+      {"x86-64-v3", {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}},
+      {"x86-64-v4", {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}},
+      {"x86-64-v4-vnni", {"avx512_vnni"}},
+  };
+  std::vector<std::string> archs;
+  for (const auto& [arch, needed] : levels) {
+    for (const std::string& flag : needed) {
+      if ((flags + ' ').find(' ' + flag + ' ') == std::string::npos) return archs;
+    }
+    archs.push_back(arch);
+  }
+  return archs;
+#endif
+}
+
+// The first GPU's compute capability as in sm_90, or 0 where CUDA 13 finds no GPU.
+inline int gpu_capability() {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  int version = 0, major = 0, minor = 0;
+  const bool failed = !driver || call(driver, "cuInit", 0) ||
+                      call(driver, "cuDriverGetVersion", &version) ||
+                      call(driver, "cuDeviceComputeCapability", &major, &minor, 0);
+  return failed || version < 13000 ? 0 : 10 * major + minor;
+}
+
+inline bool is_gpu_arch(const std::string& arch) { return arch.rfind("sm_", 0) == 0; }
+
+// What this machine has instead if it cannot run code for `arch`, or else nothing.
+inline std::string mismatch(const std::string& arch) {
+  if (!is_gpu_arch(arch)) {
+    const std::vector<std::string> archs = cpu_archs();
+    for (const std::string& runnable : archs) {
+      if (runnable == arch) return "";
+    }
+    return "this CPU is " + archs.back();
+  }
+  const int capability = gpu_capability(), built = std::atoi(arch.c_str() + 3);
+  if (!capability) return kNoGpu;
+  const bool later_in_family = built / 10 == capability / 10 && built < capability;
+  if (built == capability || (later_in_family && arch.back() != 'a')) return "";
+  return "this GPU is sm_" + std::to_string(capability) + (capability == 90 ? "a" : "");
+}
+
+// Opens libraries from the program's run path. Later lookups of the same names, by TVM and by the
+// artifact's library, get these.
+inline void load_runtime(bool on_gpu) {
+  if (!dlopen("libtvm_runtime.so", RTLD_NOW | RTLD_GLOBAL)) {
+    fail("Cannot load TVM's runtime (", dlerror(),
+         "). Compile this program with the flags that mlc-paged cxxflags prints.");
+  }
+  for (const char* name : {kCudaRuntime, "libcublas.so.13", "libtvm_runtime_cuda.so"}) {
+    if (on_gpu && !dlopen(name, RTLD_NOW | RTLD_GLOBAL)) {
+      fail("Cannot load the CUDA 13 libraries (", dlerror(),
+           "). Install the cuda extra or a CUDA toolkit, and compile this program again.");
+    }
+  }
+}
+
+template <typename... Args>
+ffi::Any runtime(const std::string& name, Args&&... args) {
+  return ffi::Function::GetGlobalRequired("runtime." + name)(std::forward<Args>(args)...);
+}
+
+// TVM has workers for each calling thread. Left to itself, it would use half of an x86's cores,
+// and pin the workers to the first ones whoever else runs there.
+inline void use_all_cores() {
+  constexpr int kThreadsShareCores = -3;
+  thread_local bool is_done = false;
+  cpu_set_t allowed;
+  if (std::exchange(is_done, true) || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  ffi::Array<ffi::String> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &allowed)) cores.push_back(std::to_string(core));
+  }
+  const char* variable = std::getenv("TVM_NUM_THREADS");
+  const int all = cores.size(), asked = variable ? std::atoi(variable) : 0;
+  runtime("config_threadpool", kThreadsShareCores, 0 < asked && asked < all ? asked : all, cores);
+}
+
+inline double free_bytes(DLDevice device) {
+  size_t free = 0, total = 0;
+  if (device.device_type == kDLCUDA) {
+    cuda("cudaMemGetInfo", &free, &total);
+    return free;
+  }
+  std::ifstream file("/proc/meminfo");
+  for (std::string word; file >> word && word != "MemAvailable:";) continue;
+  file >> free;
+  return 1024.0 * free;
+}
+
+inline void require_memory(DLDevice device, double bytes, const std::string& purpose,
+                           const char* remedy) {
+  if (const double free = free_bytes(device); bytes > free) {
+    fail(purpose, " would take ", bytes / kGib, " GiB, and only ", free / kGib, " are free. ",
+         remedy);
+  }
+}
+
+inline ffi::Tensor empty(ffi::Shape shape, DLDataType dtype, DLDevice device) {
+  return runtime("TVMTensorAllocWithScope", shape, dtype, device, nullptr).cast<ffi::Tensor>();
+}
+
+}  // namespace mlc_paged::detail
