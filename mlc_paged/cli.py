@@ -84,6 +84,10 @@ def _serve(argv: Sequence[str]) -> None:
     from mlc_paged.server.daemon import listen, serve
 
     with listen(command.server) as listener:  # a busy port shows before any slow step
+        if command.server.replicas:
+            from mlc_paged.server.cluster import prepare_ray
+
+            prepare_ray(command.server.ray_address)
         artifact, engine = resolve_models(command.model, command.build, command.engine)
         serve(listener, command.model, artifact, engine, command.server)
 

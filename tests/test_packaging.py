@@ -1,5 +1,7 @@
 import json
 import os
+import shlex
+import subprocess
 import zipfile
 
 from tests import reference
@@ -28,6 +30,10 @@ def test_the_wheel_builds_elsewhere_and_runs_without_torch_or_the_compiler(tmp_p
     folder = succeeds(
         "-c", command, "build", "--model", TINY.folder, "--target", "cpu", **outside
     ).stdout.splitlines()[-1]
+    flags = shlex.split(succeeds("-c", command, "cxxflags", **outside).stdout)
+    source = ROOT / "scripts" / "run_llama_batched.cc"
+    headers = subprocess.check_output(["c++", "-std=c++17", "-MM", source, *flags], text=True)
+    assert f"{site}/mlc_paged/include/mlc_paged/artifact.h" in headers
     (site / "torch.py").write_text("raise ImportError")
     tokens, has_compiler = json.loads(succeeds("-c", GENERATE, folder, site, **outside).stdout)
     assert tokens == reference.greedy(TINY.folder, [5, 6, 7], 8)

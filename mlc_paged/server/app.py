@@ -5,6 +5,7 @@ import contextlib
 import json
 import secrets
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from mlc_paged.server.errors import ApiError
 from mlc_paged.server.replies import ChatReply, CompletionReply, Reply
 from mlc_paged.server.schemas import MAX_BODY_BYTES, MAX_CHOICES, ChatBody, CompletionBody
 
+EVENT_STREAM = (b"content-type", b"text/event-stream")
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -36,7 +38,7 @@ async def _handle_error(_: Request, error: Exception) -> Response:
     return _error_response(error if isinstance(error, ApiError) else ApiError(400, str(error)))
 
 
-async def _read_body(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
@@ -73,19 +75,36 @@ class Generation(Response):
 
     @staticmethod
     async def _stream(reply: Reply, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        headers = [EVENT_STREAM, (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         async for text in reply.events():
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            part = {"type": "http.response.body", "body": text.encode(), "more_body": True}
+            await send(part | {"num_tokens": reply.call.num_generated_tokens})  # for a relay
         await send({"type": "http.response.body", "body": b""})
 
 
-class Service:
+class Service(ABC):
     """`names` are those that requests may call the model by. The first is the one listed."""
 
-    def __init__(self, client: EngineClient, names: list[str], api_key: str | None) -> None:
-        self.client, self.names, self.api_key = client, names, api_key
+    def __init__(self, names: list[str], api_key: str | None, max_length: int) -> None:
+        self.names, self.api_key, self.max_length = names, api_key, max_length
         self.created = int(time.time())
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Entered on the event loop, for as long as it serves."""
+        return contextlib.nullcontext()
+
+    @abstractmethod
+    async def health(self) -> Response: ...
+
+    @abstractmethod
+    async def metrics(self) -> Response: ...
+
+    @abstractmethod
+    async def completions(self, request: Request) -> Response: ...
+
+    @abstractmethod
+    async def chat_completions(self, request: Request) -> Response: ...
 
     async def authorize(self, request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -97,12 +116,6 @@ class Service:
                 401, "Send the server's API key as a bearer token.", code="invalid_api_key"
             )
 
-    async def health(self) -> Response:
-        return _error_response(self.client.failure) if self.client.failure else Response()
-
-    async def metrics(self) -> Response:
-        return Response(self.client.metrics.render(), media_type=CONTENT_TYPE_LATEST)
-
     async def models(self) -> dict[str, Any]:
         return {"object": "list", "data": [await self.model(self.names[0])]}
 
@@ -113,8 +126,34 @@ class Service:
             "object": "model",
             "created": self.created,
             "owned_by": "mlc-paged",
-            "max_model_len": self.client.max_length,
+            "max_model_len": self.max_length,
         }
+
+    def _require_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            raise ApiError(
+                404,
+                f"The model {name[:200]!r} is not here. Use {self.names[0]!r}.",
+                "model",
+                "model_not_found",
+            )
+
+
+class EngineService(Service):
+    """The routes of one engine."""
+
+    def __init__(self, client: EngineClient, names: list[str], api_key: str | None) -> None:
+        super().__init__(names, api_key, client.max_length)
+        self.client = client
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return self.client.listening()
+
+    async def health(self) -> Response:
+        return _error_response(self.client.failure) if self.client.failure else Response()
+
+    async def metrics(self) -> Response:
+        return Response(self.client.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def completions(self, request: Request) -> Response:
         return await self._generate(request, CompletionBody, CompletionReply)
@@ -128,21 +167,12 @@ class Service:
         self.client.require_room(1)
         # Tokenizing releases the GIL, so in a thread a long prompt stalls no stream.
         body, prompts, params = await asyncio.to_thread(
-            self._prepare, kind, await _read_body(request)
+            self._prepare, kind, await read_body(request)
         )
         return Generation(
             lambda: self.client.submit(prompts, params),
             lambda call: reply(body, call, body.model or self.names[0]),
         )
-
-    def _require_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            raise ApiError(
-                404,
-                f"The model {name[:200]!r} is not here. Use {self.names[0]!r}.",
-                "model",
-                "model_not_found",
-            )
 
     def _prepare(
         self, kind: type[CompletionBody | ChatBody], data: bytes
@@ -180,7 +210,7 @@ class Service:
 def make_app(service: Service) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with service.client.listening():
+        with service.running():
             yield
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)

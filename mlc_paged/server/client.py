@@ -17,7 +17,7 @@ from mlc_paged.engine.tokenizer import Tokenizer
 from mlc_paged.errors import UserError
 from mlc_paged.options import EngineOptions
 from mlc_paged.server import worker
-from mlc_paged.server.errors import ApiError
+from mlc_paged.server.errors import ApiError, hung_up, queue_full, too_slow
 from mlc_paged.server.metrics import Metrics
 
 MAX_BACKLOG = 2**16  # tokens that a stream's reader may fall behind by
@@ -80,7 +80,7 @@ class Call:
     def abort(self, error: ApiError | None = None) -> None:
         """Frees what is left of it in the engine. Without an error, nobody is listening."""
         if self.open_choices:
-            self._error = error or ApiError(499, "The client hung up.")
+            self._error = error or hung_up()
             self.client.num_open_choices -= len(self.open_choices)
             self.open_choices.clear()
             self._backlog.clear()
@@ -121,7 +121,7 @@ class Call:
             if not self.open_choices:
                 self.client.forget(self, cancel=False)
         if self.num_generated_tokens - self._num_taken > MAX_BACKLOG:
-            self.abort(ApiError(408, f"The client fell more than {MAX_BACKLOG} tokens behind."))
+            self.abort(too_slow(MAX_BACKLOG))
 
     def _time(self, choice: int) -> None:
         now, metrics = time.monotonic(), self.client.metrics
@@ -149,6 +149,7 @@ class EngineClient:
         far_end.close()
 
     def wait_until_ready(self) -> None:
+        self.tokenizer.warm_up(for_prompts=True)  # while the engine loads
         try:
             message = self._connection.recv()
         except EOFError:
@@ -175,7 +176,7 @@ class EngineClient:
         if self.failure:
             raise ApiError(self.failure.status, str(self.failure))
         if self.num_open_choices and self.num_open_choices + num_choices > self.max_open_choices:
-            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+            raise queue_full()
 
     def submit(self, prompts: list[list[int]], params: SamplingParams) -> Call:
         self.require_room(len(prompts) * params.n)
@@ -199,7 +200,7 @@ class EngineClient:
         try:
             message = self._connection.recv()
         except (EOFError, OSError):
-            return self._fail()
+            return self.fail()
         if isinstance(message, worker.Progress):
             self.metrics.stats = message.stats
             for delta in message.deltas:
@@ -213,7 +214,7 @@ class EngineClient:
         else:
             call.accept()
 
-    def _fail(self) -> None:
+    def fail(self) -> None:
         log.error("The engine has failed. Restart the server.")
         asyncio.get_running_loop().remove_reader(self._connection.fileno())
         self.failure = ApiError(503, "The engine has failed, and the server must be restarted.")

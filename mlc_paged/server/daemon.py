@@ -13,7 +13,7 @@ import uvicorn
 from mlc_paged.artifact import Manifest
 from mlc_paged.errors import UserError
 from mlc_paged.options import EngineOptions, ServerOptions
-from mlc_paged.server.app import Service, make_app
+from mlc_paged.server.app import EngineService, Service, make_app
 from mlc_paged.server.client import EngineClient
 
 API_KEY_VARIABLE = "MLC_PAGED_API_KEY"
@@ -60,11 +60,22 @@ def serve(
         else [model, Manifest.read(artifact).model]
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.closing(EngineClient(artifact, engine, options.max_queue_size)) as client:
-        client.tokenizer.warm_up(for_prompts=True)  # while the engine loads
-        client.wait_until_ready()
+    host, port = listener.getsockname()[:2]
+    with contextlib.ExitStack() as stack:
+        service: Service
+        if options.replicas:
+            from mlc_paged.server.cluster import deployed
+            from mlc_paged.server.relay import ReplicaService
+
+            handle = stack.enter_context(deployed(artifact, names, engine, options, port))
+            service = ReplicaService(handle, names, api_key)
+        else:
+            client = EngineClient(artifact, engine, options.max_queue_size)
+            stack.callback(client.close)
+            client.wait_until_ready()
+            service = EngineService(client, names, api_key)
         gc.freeze()
-        app = make_app(Service(client, names, api_key))
+        app = make_app(service)
         config = uvicorn.Config(
             app,
             log_level="warning",
@@ -72,7 +83,6 @@ def serve(
             backlog=BACKLOG,
             timeout_graceful_shutdown=DRAIN_TIMEOUT_S,
         )
-        host, port = listener.getsockname()[:2]
         log.info("Serving %s on http://%s:%d", names[0], f"[{host}]" if ":" in host else host, port)
         with contextlib.suppress(KeyboardInterrupt):  # uvicorn drains, then raises the signal again
             uvicorn.Server(config).run([listener])

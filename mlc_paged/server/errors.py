@@ -22,3 +22,15 @@ class ApiError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
+
+
+def hung_up() -> ApiError:
+    return ApiError(499, "The client hung up.")
+
+
+def too_slow(num_tokens: int) -> ApiError:
+    return ApiError(408, f"The client fell more than {num_tokens} tokens behind.")
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "The queue is full. Try again shortly.", code="queue_full")

@@ -1,6 +1,7 @@
 """Prometheus metrics."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -46,6 +47,9 @@ class Metrics:
         for name, key, description in _COUNTERS:
             yield CounterMetricFamily(PREFIX + name, description, self.stats[key])
 
+    def families(self) -> list[Metric]:
+        return list(self._registry.collect())
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
@@ -53,3 +57,24 @@ class Metrics:
         return Histogram(
             f"{PREFIX}{name}_seconds", description, buckets=_SECONDS, registry=self._registry
         )
+
+
+@dataclass(frozen=True)
+class _Replicas:
+    families: dict[str, list[Metric]]  # by replica
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily(PREFIX + "replicas", "Replicas that answered.", len(self.families))
+        for alike in zip(*self.families.values(), strict=True):
+            merged = Metric(alike[0].name, alike[0].documentation, alike[0].type)
+            for replica, family in zip(self.families, alike, strict=True):
+                for sample in family.samples:
+                    merged.add_sample(
+                        sample.name, sample.labels | {"replica": replica}, sample.value
+                    )
+            yield merged
+
+
+def render_replicas(families: dict[str, list[Metric]]) -> bytes:
+    """With a label and not as sums, which would fall when a replica is replaced."""
+    return generate_latest(_Replicas(families))

@@ -20,6 +20,10 @@ def _event(value: Json) -> str:
     return f"data: {json.dumps(value)}\n\n"
 
 
+def last_events(error: ApiError | None = None) -> str:
+    return (_event(error.body) if error else "") + "data: [DONE]\n\n"
+
+
 class Reply(ABC):
     id_prefix: str
     whole_object: str
@@ -72,8 +76,9 @@ class Reply(ABC):
             if with_usage:
                 yield _event(header | {"choices": [], "usage": self._usage()})
         except ApiError as error:
-            yield _event(error.body)
-        yield "data: [DONE]\n\n"
+            yield last_events(error)
+        else:
+            yield last_events()
 
     def _usage(self) -> Json:
         prompt, generated = (

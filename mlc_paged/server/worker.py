@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import multiprocessing
 import os
 import queue
 import signal
@@ -101,10 +102,18 @@ class Worker:
         self.connection.send(verdict)
 
 
+def _end_with_parent() -> None:
+    """Also while loading, when nothing reads the connection yet."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(0)
+
+
 def main(connection: Connection, artifact: Path, options: EngineOptions) -> None:
     # A signal to the whole process group must leave the engine to finish what the server drains.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     show_progress()
     from mlc_paged.engine.start import start_engine
 

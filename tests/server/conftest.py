@@ -36,6 +36,7 @@ class Server:
         found = re.search(r"Serving .* on (http://127.0.0.1:(\d+))", log.read_text())
         assert found, log.read_text()
         self.url, self.port = found[1], int(found[2])
+        self.headers = {}  # for `fetch` and `open_socket`
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120
         )
@@ -45,7 +46,8 @@ class Server:
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            with opener.open(self.url + path, data, timeout=120) as response:
+            request = urllib.request.Request(self.url + path, data, self.headers)
+            with opener.open(request, timeout=120) as response:
                 return response.status, response.read().decode()
         except urllib.error.HTTPError as error:
             return error.code, error.read().decode()
@@ -56,16 +58,25 @@ class Server:
         if receive_bytes:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_bytes)
         connection.connect(("127.0.0.1", self.port))
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
-        connection.sendall(head.encode() + data)
+        headers = self.headers | {"Host": "x", "Content-Length": len(data)}
+        head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n".encode() + data)
         return connection
 
-    def metrics(self):
+    def samples(self):
         lines = self.fetch("/metrics")[1].splitlines()
         pairs = (
             line.removeprefix("mlc_paged_").split() for line in lines if not line.startswith("#")
         )
         return {name: float(value) for name, value in pairs}
+
+    def metrics(self):
+        """Added up over replicas."""
+        totals = {}
+        for labelled, value in self.samples().items():
+            name = re.sub(r'\{replica="\w+"\}', "", labelled)
+            totals[name] = totals.get(name, 0) + value
+        return totals
 
     def wait_until_idle(self):
         names = ("num_requests_running", "num_requests_waiting", "kv_cache_used_blocks")

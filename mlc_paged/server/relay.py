@@ -1,0 +1,116 @@
+"""The routes in front of replicas. Ray picks the replica, and this passes its response on."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from starlette.types import Message, Receive, Scope, Send
+
+from mlc_paged.server.app import EVENT_STREAM, Service, read_body
+from mlc_paged.server.client import MAX_BACKLOG
+from mlc_paged.server.errors import ApiError, hung_up, queue_full, too_slow
+from mlc_paged.server.metrics import render_replicas
+from mlc_paged.server.replica import Forwarded
+from mlc_paged.server.replies import last_events
+
+ANSWER_TIMEOUT_S = 5
+_FAILURES = (RayError, RayServeException, TimeoutError)
+
+
+def _no_replica() -> ApiError:
+    return ApiError(503, "No replica answers. Ray is starting new ones, so try again shortly.")
+
+
+class Relay(Response):
+    """Runs a request on a replica for exactly as long as its connection lasts."""
+
+    def __init__(self, handle: Any, request: Forwarded) -> None:
+        super().__init__()
+        self.handle, self.request = handle, request
+        self.messages: asyncio.Queue[Message | ApiError] = asyncio.Queue()
+        self.num_sent_tokens = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reader = asyncio.create_task(self._read())
+        hang_up = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        hang_up.add_done_callback(lambda _: self.messages.put_nowait(hung_up()))
+        try:
+            await self._write(send)
+        finally:
+            hang_up.cancel()
+            reader.cancel()
+
+    async def _read(self) -> None:
+        """Never waits for the client, so that it sees how far that falls behind."""
+        response = self.handle.options(stream=True).respond.remote(self.request)
+        error = ApiError(503, "The replica that ran this request has failed. Send it again.")
+        try:
+            async for message in response:
+                if message.get("num_tokens", 0) - self.num_sent_tokens > MAX_BACKLOG:
+                    error = too_slow(MAX_BACKLOG)
+                    break
+                self.messages.put_nowait(message)
+        except BackPressureError:
+            error = queue_full()
+        except _FAILURES:
+            pass
+        finally:
+            self.messages.put_nowait(error)  # read only if the response is incomplete
+            response.cancel()
+
+    async def _write(self, send: Send) -> None:
+        """Until a stream has begun, an error can still get its own status."""
+        head = await self.messages.get()
+        if isinstance(head, ApiError):
+            raise head
+        if EVENT_STREAM not in head["headers"]:
+            if isinstance(body := await self.messages.get(), ApiError):
+                raise body
+            await send(head)
+            return await send(body)
+        message = head
+        await send(head)
+        while message is head or message.get("more_body"):
+            item = await self.messages.get()
+            message = (
+                {"type": "http.response.body", "body": last_events(item).encode()}
+                if isinstance(item, ApiError)
+                else item
+            )
+            await send(message)
+            self.num_sent_tokens = message.get("num_tokens", 0)
+
+
+class ReplicaService(Service):
+    def __init__(self, handle: Any, names: list[str], api_key: str | None) -> None:
+        super().__init__(names, api_key, min(handle.broadcast("max_length").results()))
+        self.handle = handle
+
+    async def health(self) -> Response:
+        response = self.handle.max_length.remote()
+        try:
+            await asyncio.wait_for(response, ANSWER_TIMEOUT_S)
+        except _FAILURES:
+            response.cancel()
+            raise _no_replica() from None
+        return Response()
+
+    async def metrics(self) -> Response:
+        answers = []
+        with contextlib.suppress(*_FAILURES):
+            answers = await self.handle.broadcast("metrics").results_async(
+                timeout_s=ANSWER_TIMEOUT_S, return_exceptions=True
+            )
+        replicas = dict(answer for answer in answers if not isinstance(answer, BaseException))
+        if not replicas:
+            raise _no_replica()
+        return Response(render_replicas(replicas), media_type=CONTENT_TYPE_LATEST)
+
+    async def completions(self, request: Request) -> Response:
+        return Relay(self.handle, Forwarded(request.scope["path"], await read_body(request)))
+
+    chat_completions = completions

@@ -1,0 +1,128 @@
+"""What Ray Serve runs: an engine behind the usual routes, and the choice of one for a request."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import re
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from prometheus_client.core import Metric
+from ray import serve
+from ray._common.network_utils import build_address
+from ray.serve._private import replica as ray_replica
+from starlette.types import Message
+
+from mlc_paged.options import EngineOptions
+from mlc_paged.server.app import EngineService, make_app
+from mlc_paged.server.client import EngineClient
+
+# The router's public name, in ray.serve.llm, needs the dependencies of Ray's own engine. This one
+# needs none, but importing it sets up the root logger.
+with mock.patch.multiple(logging.root, handlers=[], level=logging.root.level):
+    from ray.llm._internal.serve.routing_policies.prefix_aware import (
+        prefix_aware_router,
+        prefix_tree,
+    )
+
+ROUTED_BYTES = 2**14  # of a prompt
+MESSAGES_PER_S = 2000  # from all replicas' streams to the one process that relays them
+
+
+@dataclass(frozen=True)
+class Forwarded:
+    path: str
+    body: bytes
+
+    @property
+    def prompt(self) -> str:
+        """Ray's router compares this. The JSON text of a prompt starts alike when it does."""
+        key = re.search(rb'"(prompt|messages)"\s*:', self.body)
+        return self.body[key.end() : key.end() + ROUTED_BYTES].decode("latin-1") if key else ""
+
+
+class PrefixRouter(prefix_aware_router.PrefixCacheAffinityRouter):
+    """By default, Ray's tree of prompts grows without end, and losing its process ends routing."""
+
+    def initialize_state(self, **settings: Any) -> None:
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        tree = prefix_tree.PrefixTreeActor.options(
+            num_cpus=0, max_restarts=-1, max_task_retries=-1, label_selector=here
+        )
+        super().initialize_state(**settings, do_eviction=True, tree_actor=tree.remote())
+
+
+class _FateSharingClient(EngineClient):
+    def fail(self) -> None:
+        os._exit(1)  # Ray then routes around this replica at once, and replaces it
+
+
+def _listen_on_this_node_only() -> None:
+    """Serve opens a port of each replica on every interface, and has no setting for it."""
+    add_port = ray_replica.add_port_to_grpc_server
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    ray_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+class Replica:
+    async def __init__(  # type: ignore[misc]  # Ray awaits it, on the loop that serves
+        self,
+        artifact: Path,
+        names: list[str],
+        options: EngineOptions,
+        max_queue_size: int,
+        num_replicas: int,
+        num_on_node: int,
+    ) -> None:
+        _listen_on_this_node_only()
+        share = max(len(os.sched_getaffinity(0)) // num_on_node, 1)
+        os.environ.setdefault("TVM_NUM_THREADS", str(share))
+        self.num_replicas, self.num_requests = num_replicas, 0
+        self.cleanup = contextlib.ExitStack()
+        self.client = _FateSharingClient(artifact, options, max_queue_size)
+        self.cleanup.callback(self.client.close)
+        await asyncio.to_thread(self.client.wait_until_ready)
+        self.app = make_app(EngineService(self.client, names, api_key=None))  # the relay checks it
+        self.cleanup.enter_context(self.client.listening())
+        gc.freeze()
+
+    def __del__(self) -> None:
+        self.cleanup.close()
+
+    async def max_length(self) -> int:
+        return self.client.max_length
+
+    async def metrics(self) -> tuple[str, list[Metric]]:
+        return serve.get_replica_context().replica_id.unique_id, self.client.metrics.families()
+
+    async def respond(self, request: Forwarded) -> AsyncIterator[Message]:
+        """Gives the ASGI messages of the response. Cancelling it is a disconnect."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": request.body})
+
+        async def send(message: Message) -> None:
+            outgoing.put_nowait(message)
+            if message.get("more_body"):
+                # Ray has no backpressure. Under load a stream waits, and then sends more at once.
+                await asyncio.sleep(self.num_requests * self.num_replicas / MESSAGES_PER_S)
+
+        scope = {"type": "http", "method": "POST", "path": request.path}
+        task = asyncio.create_task(
+            self.app(scope | {"headers": [], "query_string": b""}, incoming.get, send)
+        )
+        task.add_done_callback(lambda _: outgoing.put_nowait(None))
+        self.num_requests += 1
+        try:
+            while message := await outgoing.get():
+                yield message
+            await task
+        finally:
+            self.num_requests -= 1
+            task.cancel()
