@@ -6,8 +6,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <charconv>
 #include <chrono>
+#include <cstdio>
 #include <deque>
 #include <iostream>
 #include <numeric>
@@ -138,6 +140,7 @@ std::vector<Sequence> read_prompts(const Artifact& artifact, int64_t max_tokens)
     line += byte == '\r' || (byte == '\n' && previous != '\r');
   }
   if (std::ferror(stdin)) fail("Cannot read the prompts: ", std::strerror(errno), ".");
+  if (seqs.empty()) fail("There are no prompts on stdin. Give a line of token ids for each.");
   return seqs;
 }
 
@@ -489,7 +492,6 @@ void generate(Options options) {
   const Artifact artifact(options.artifact);
   std::vector<Sequence> seqs = read_prompts(artifact, options.max_tokens);
   const Model model(artifact);
-  if (seqs.empty()) return;
   const int64_t max_blocks = fit_options(options, model, seqs);
   Executor executor(artifact, model, options, max_blocks);
   Scheduler scheduler(seqs, options, field<int64_t>(model.metadata(), "block_size"));

@@ -111,7 +111,7 @@ def _joined_ray(address: str, name: str) -> Iterator[None]:
     try:
         _init(address)
     except (OSError, RuntimeError, ray.exceptions.RayError) as error:
-        cause = " ".join(str(error.__cause__ or error).split())
+        cause = str(error.__cause__ or error).strip().splitlines()[-1]  # it can hold a traceback
         raise UserError(f"Cannot join Ray at {address} ({cause}). {_JOIN_HINT}") from None
     before = serve.status()
     try:
@@ -178,7 +178,7 @@ def deployed(
         application = deployment.bind(
             artifact.absolute(), names, engine, options.max_queue_size, replicas, on_node
         )
-        log.info("Starting %d replicas.", replicas)
+        log.info("Starting the replicas.")
         serve.start(proxy_location="Disabled")  # this process takes the requests
         try:
             handle = serve.run(application, name=name, route_prefix=None)

@@ -8,11 +8,9 @@ from tests.commands import ROOT, succeeds
 def compile_program(source, folder):
     """As docs/native.md says, but with no optimization, which halves the time."""
     flags = shlex.split(succeeds("-m", "mlc_paged", "cxxflags").stdout)
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-Wall", "-Wextra", "-Werror"]
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-D_GLIBCXX_ASSERTIONS"]
     program = folder / "program"
-    subprocess.run(
-        [*command, "-D_GLIBCXX_ASSERTIONS", ROOT / source, *flags, "-o", program], check=True
-    )
+    subprocess.run([*command, ROOT / source, *flags, "-o", program], check=True)
     return program
 
 

@@ -108,7 +108,6 @@ def test_input_as_people_save_it(runner, artifact):
     assert len(clean[1].splitlines()) == 2
     for text in (b"\xef\xbb\xbf5 6 7\r\n8\r\n", b" 5\t6  7 \n8", b"5 6 7\r8\r", b"5 6 7\n8\n \n\n"):
         assert run_program(runner, artifact, stdin=text) == clean
-    assert run_program(runner, artifact) == (0, "", "")
 
 
 def test_bad_input_is_refused_before_any_output(runner, artifact):
@@ -120,6 +119,7 @@ def test_bad_input_is_refused_before_any_output(runner, artifact):
         b"9" * 10**6: "'999999999999999999999' is not",
         "5 6".encode("utf-16"): "'??5?' is not",
         b"5\n\n6\n": "Line 2 is empty",
+        b"\n": "no prompts",
         b"5 " * 1024: "Line 1: a prompt and its output can have 1024 tokens",
     }.items():
         assert cause in refusal(runner, artifact, stdin=text)

@@ -47,6 +47,8 @@ def pair(cpu, environment):
         server.headers = {"Authorization": "Bearer sesame"}
         server.client = server.client.with_options(api_key="sesame")
         yield server
+        server.process.terminate()  # after a kill, Ray's workers would stay for a minute
+        server.process.wait(60)
 
 
 def by_replica(server, name):
