@@ -1,6 +1,7 @@
 """The `mlc-paged` command, and what the scripts share with it."""
 
 import contextlib
+import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -32,6 +33,11 @@ class ServeCommand:
     server: ServerOptions = field(default_factory=ServerOptions)
     engine: EngineOptions = field(default_factory=EngineOptions)
     build: BuildOptions = field(default_factory=BuildOptions)
+
+
+@dataclass(frozen=True)
+class FlagsCommand:
+    """Print the compiler and linker flags for a C++ program that includes <mlc_paged.h>."""
 
 
 def parse(
@@ -78,11 +84,22 @@ def _serve(argv: Sequence[str]) -> None:
     from mlc_paged.server.daemon import listen, serve
 
     with listen(command.server) as listener:  # a busy port shows before any slow step
+        if command.server.replicas:
+            from mlc_paged.server.cluster import prepare_ray
+
+            prepare_ray(command.server.ray_address)
         artifact, engine = resolve_models(command.model, command.build, command.engine)
         serve(listener, command.model, artifact, engine, command.server)
 
 
-COMMANDS = {"build": _build, "serve": _serve}
+def _cxxflags(argv: Sequence[str]) -> None:
+    parse(FlagsCommand, argv, "mlc-paged cxxflags")
+    from mlc_paged.include import compiler_flags
+
+    print(shlex.join(compiler_flags()))
+
+
+COMMANDS = {"build": _build, "serve": _serve, "cxxflags": _cxxflags}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
