@@ -53,15 +53,14 @@ def _split_options(options: dict[str, Any]) -> tuple[BuildOptions, EngineOptions
 
 
 @contextlib.contextmanager
-def _older_objects_frozen() -> Iterator[None]:
+def _no_full_collections() -> Iterator[None]:
     """A full garbage collection walks every imported module, and would idle a GPU for 10 steps."""
-    was_frozen = gc.get_freeze_count()
-    gc.freeze()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
     try:
         yield
     finally:
-        if not was_frozen:
-            gc.unfreeze()
+        gc.set_threshold(*thresholds)
 
 
 class LLM:
@@ -158,7 +157,7 @@ class LLM:
             r.id: (number, Collector(self._tokenizer, r, jobs[number].prompt))
             for number, r in enumerate(requests)
         }
-        with self._lock, _older_objects_frozen():
+        with self._lock, _no_full_collections():
             try:
                 for job in jobs:
                     engine.add(job.seq)

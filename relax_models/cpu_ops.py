@@ -4,6 +4,7 @@ from tvm.relax import Expr, Var
 
 from relax_models.ops import AttentionPlan, Inputs, Linear, Norm, Ops, Size, Writes, rows_of
 from tir_kernels.cpu import attention, cache_write, inputs
+from tir_kernels.cpu.integers import input_bits
 from tir_kernels.cpu.linear import Epilogue, linear
 
 
@@ -28,9 +29,10 @@ class CpuOps(Ops):
     def _product(self, x: Inputs, layer: Linear, epilogue: Epilogue, out: Var) -> Var:
         matrix, prepared = layer.matrix, [x.values]
         if matrix.bits or x.rest is not None:
-            shapes = inputs.prepared_shapes(matrix, rows_of(x.values))
+            bits = input_bits(matrix, self.tuning.arch)
+            shapes = inputs.prepared_shapes(rows_of(x.values), matrix.depth, bits)
             prepared = [self.new(shape, dtype) for shape, dtype in shapes]
-            kernel = self.kernel(inputs.prepare, matrix.depth, matrix.bits, x.norm_eps)
+            kernel = self.kernel(inputs.prepare, matrix.depth, bits, x.norm_eps)
             self.run(kernel, x.values, x.rest, *prepared)
         settings = (int(out.ty.shape[1]), epilogue, layer.bias is not None)
         tile = self.tuning.registers(matrix.bits)

@@ -34,9 +34,9 @@ from tir_kernels.tuning import ROW_TILES, Tuning
 
 MAX_DIFFERENCE = 0.05  # from the first candidate's results, which rounding alone stays well within
 MIN_GAIN = 0.003  # less is noise
-GPU_BATCHES = [[1024], [32768], [4096] * 8, [3000] * 20, [1024] * 64, [4096] * 64, [256] * 63 + [32768]]
+GPU_BATCHES = [[1024], [32768], [4096] * 8, [3000] * 20, [1024] * 64, [4096] * 64, [*range(900, 1156)], [256] * 63 + [32768]]
 CPU_BATCHES = [[512], [4096], [256] * 8]
-SPLITTINGS = {"item_keys": (48, 112, 176, 240), "min_keys": (64, 128, 256), "wave_keys": (512, 768, 1024, 2048)}
+SPLITTINGS = {"item_keys": (112, 240, 368), "min_keys": (64, 128, 256), "wave_keys": (512, 768, 1024, 2048)}
 PRODUCTS = {"qkv": "rope_and_write", "out": "add", "gate_up": "silu_gate", "down": "add"}
 
 Measure = Callable[[Any], tuple[float, list[Any]]]

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.matrix import GROUP, PANEL, Matrix
 
-PADDING = 8  # 16-bit elements after each row in shared memory, against bank conflicts
 WARP_ROWS = 16  # the height of an mma
+
+
+def padding(units: int) -> int:
+    """After a row of keys in shared memory. A padded row is never a multiple of 64 units."""
+    return 0 if units % 64 == 0 else 24 if units % 64 == 56 else 8
 
 
 def _require(condition: bool, rule: str) -> None:
@@ -47,7 +51,6 @@ class Tile:
     warps: int
     keys: int  # per pipeline stage
     stages: int
-    x: int = 0
 
     def __post_init__(self) -> None:
         _require(self.warps in (2, 4, 8, 12), "warps must be 2, 4, 8 or 12")
@@ -55,9 +58,9 @@ class Tile:
         _require(2 <= self.stages <= 8, "stages must be from 2 to 8")
 
     def shared_bytes(self, spec: AttentionSpec) -> int:
-        units = spec.head_dim // (2 if spec.layout.fp8 else 1) + PADDING
-        results = 4 * self.warps * WARP_ROWS * (spec.head_dim + PADDING)
-        return max(4 * self.stages * self.keys * units, results)
+        units = spec.head_dim // (2 if spec.layout.fp8 else 1)
+        results = 4 * self.warps * WARP_ROWS * (spec.head_dim + 8)
+        return max(4 * self.stages * self.keys * (units + padding(units)), results)
 
     def check(self, spec: AttentionSpec, shared_bytes: int) -> None:
         _require(self.warps * WARP_ROWS >= spec.group, "its warps cannot hold a group of heads")

@@ -88,6 +88,9 @@ class Shares:
         self.length, self.min_runs = T.Bind(T.max(length, 1)), T.Bind(T.ceildiv(min_keys, RUN))
         waves = T.max(T.truncdiv(self.length, wave * T.ceildiv(wave_keys, RUN)), 1)
         self.count = T.Bind(T.min(_divide_up(self.length, self.min_runs), T.min(waves * wave, most)))
+        # Later waves even out the work, so then a split would cost more than it gains.
+        whole = T.Select(self.count > wave, T.truncdiv(3 * self.length, 2 * self.count), 0)
+        self.whole_runs = T.Bind(T.max(self.min_runs, whole))
 
     def worker(self, run: Expr) -> Expr:
         return T.min(T.int32(T.truncdiv(T.int64(run) * self.count, self.length)), self.count - 1)
@@ -135,7 +138,7 @@ class Work:
     ) -> None:
         """Its runs start at `run`. A short context takes one pass, even across a cut."""
         first: T.let = shares.worker(run)
-        is_split = T.meta_var(T.And(self.decodes, self.num_runs > shares.min_runs))
+        is_split = T.meta_var(T.And(self.decodes, self.num_runs > shares.whole_runs))
         splits: T.let = T.Select(is_split, shares.worker(run + self.num_runs - 1) - first + 1, 1)
         start: T.int32 = self.oldest
         for split in range(shares.worker(run + self.cost) - first + 1):

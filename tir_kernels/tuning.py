@@ -107,7 +107,7 @@ class Tuning:
     def splitting(self, spec: AttentionSpec) -> Splitting:
         # A multiple of 128 puts the cuts between the sequences of an even batch.
         tasks = self._decode_blocks(spec) * self.multiprocessors
-        default = Splitting(tasks // 128 * 128, 64, 1024, 112) if self.capability else _CPU_SPLITTING
+        default = Splitting(tasks // 128 * 128, 64, 1024, 368) if self.capability else _CPU_SPLITTING
         return self._choose(f"splitting/{self._shape(spec)}", default, Splitting.check)
 
     def decode(self, spec: AttentionSpec, max_queries: int) -> Tile:
@@ -146,21 +146,27 @@ class Tuning:
     def _linear_by_rule(self, matrix: Matrix, rows: int) -> LinearTile:
         """Every block reads all the rows, so more rows need fewer and wider blocks."""
         count, can_split = self.multiprocessors, self.capability >= 90
-        if rows <= 8:
-            is_wide = matrix.channels > 64 * count
-            depth = 512 if matrix.bits and not is_wide else 256
-            splits = 2 if can_split and matrix.channels <= 16 * count and matrix.depth >= 2048 else 1
-            blocks = 4 if matrix.bits and is_wide else 2
-            tile = LinearTile(rows, 32, depth, 5, 1, 8, splits, blocks)
+        channels, depth = matrix.channels, matrix.depth
+        # With no more blocks than multiprocessors, each takes a whole one's shared memory, because
+        # one that got two would hold up the rest.
+        if rows <= 8 or (rows <= 32 and not matrix.bits and channels <= 64 * count):
+            splits = 2 if can_split and channels <= 16 * count and depth >= 2048 else 1
+            if channels * splits <= 32 * count:
+                tile = LinearTile(rows, 32, (512 if rows <= 8 else 256) * (2 if matrix.bits == 4 else 1), 8, 1, 8, splits)
+            else:
+                blocks = 3 if matrix.bits == 4 and channels > 64 * count else 2
+                deep = matrix.bits == 4 or (matrix.bits and channels <= 64 * count)
+                tile = LinearTile(rows, 32, 512 if deep else 256, 5, 1, 8, 1, blocks)
         else:
-            # One block for each multiprocessor, since one that got two would hold up the rest.
-            splits = 2 if can_split and matrix.channels <= 64 * count and matrix.depth >= 1024 else 1
-            across, blocks = math.ceil(matrix.channels * splits / count / 32), 1
+            splits = 2 if can_split and channels <= 32 * count and depth >= 1024 else 1
+            across, blocks = math.ceil(channels * splits / count / 32), 1
             if across > 8:
                 across, blocks = 4, 2
-            depth = 256 if matrix.bits else 128 // blocks
-            along = min(depth // 32, 4 if across <= 3 else 2 if across == 4 or matrix.bits else 1)
-            tile = LinearTile(rows, 32 * across, depth, 6, across, along, splits, blocks)
+            step = 256 if matrix.bits else 128
+            along = min(step // 32, 4 if across <= 3 else 2 if across == 4 or matrix.bits else 1)
+            tile = LinearTile(rows, 32 * across, step, 6, across, along, splits, blocks)
+        while tile.depth > 256 and (tile.depth > depth or replace(tile, stages=3).shared_bytes(matrix) > self.shared_bytes()):
+            tile = replace(tile, depth=tile.depth // 2)
         while tile.stages > 2 and tile.shared_bytes(matrix) > self.shared_bytes(tile.blocks):
             tile = replace(tile, stages=tile.stages - 1)
         while tile.shared_bytes(matrix) > self.shared_bytes():

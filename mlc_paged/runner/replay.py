@@ -9,6 +9,7 @@ FUNCTIONS = ("decode", "evaluate_multi_query", "decode_multi_query")
 # Of the difference between two rows of logits, relative to their spread. A wrong mask or page
 # gives about 1; the rest is rounding, which other tile and split shapes do in another order.
 # They go by the cache's dtype: in fp8, a key that rounds the other way changes by up to 12%.
+# The CPU's 4-bit products round their inputs to 8 bits, and get the same room.
 TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15, "uint8": 0.25}
 PREFILL_TOKENS = 2048
 
@@ -38,6 +39,8 @@ def check_replay(model: CompiledModel, prompt: list[int], output: list[int]) -> 
     for function in FUNCTIONS[1:]:
         model.copy_blocks(cache, np.stack([tables["decode"], tables[function]], axis=1))
 
+    rounds_inputs = model.manifest.recipe.quantization.startswith("q4") and not model.device.on_gpu
+    tolerance = TOLERANCES["uint8" if rounds_inputs else model.metadata["kv_cache_dtype"]]
     worst, step = 0.0, model.metadata["max_decode_queries"]
     for start in range(first, len(tokens), step):
         end = min(start + step, len(tokens))
@@ -46,7 +49,7 @@ def check_replay(model: CompiledModel, prompt: list[int], output: list[int]) -> 
         )
         for function in FUNCTIONS[1:]:
             difference = _relative_difference(want, run(function, start, end))
-            if not difference <= TOLERANCES[model.metadata["kv_cache_dtype"]]:
+            if not difference <= tolerance:
                 raise UserError(
                     f"Check failed: {function} and decode differ by {difference:.2g} of the "
                     f"logits' spread at positions {start} to {end - 1}. Build the artifact again."

@@ -6,6 +6,8 @@ This goes through `tvm_ffi` alone: `import tvm` would load the compiler, a secon
 import ctypes
 import functools
 import importlib.util
+import math
+import mmap
 import os
 import threading
 from collections.abc import Sequence
@@ -60,11 +62,11 @@ def num_threads() -> int:
     return min(int(asked) or cores, cores) if asked.isdecimal() else cores
 
 
-def view(tensor: Tensor, shape: Sequence[int], start: int = 0) -> Tensor:
+def view(tensor: Tensor, shape: Sequence[int], start: int = 0, dtype: str | None = None) -> Tensor:
     """Part of a tensor in another shape, from an element on a 64-byte boundary."""
     offset = start * tensor.dtype.itemsize
     part = runtime_function("TVMTensorCreateView")(
-        tensor, tvm_ffi.Shape(shape), tensor.dtype, offset
+        tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype or str(tensor.dtype)), offset
     )
     # Kernels refuse an offset, so it is added to the address.
     return tvm_ffi.get_global_func("vm.builtin.ensure_zero_offset")(part) if offset else part
@@ -127,6 +129,17 @@ class Device:
         return runtime_function("TVMTensorAllocWithScope")(
             tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), self.handle, None
         )
+
+    def empty_together(self, specs: Sequence[tuple[Sequence[int], str]]) -> list[Tensor]:
+        """Tensors of these shapes and dtypes. On the CPU they share huge pages, which read faster."""
+        if self.on_gpu:
+            return [self.empty(*spec) for spec in specs]
+        sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs]
+        *starts, total = np.cumsum([0, *(-(-size // 64) * 64 for size in sizes)]).tolist()
+        arena = self.empty([total], "uint8")
+        page = ctypes.c_void_p(arena.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(page, ctypes.c_size_t(total), mmap.MADV_HUGEPAGE)
+        return [view(arena, shape, at, dtype) for at, (shape, dtype) in zip(starts, specs, strict=True)]
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return write(self.empty(array.shape, array.dtype.name), array)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from mlc_paged.artifact import Library, Manifest, recompile_command
 from mlc_paged.errors import UserError
-from mlc_paged.runtime.device import Device, Tensor, view
+from mlc_paged.runtime.device import Device, Tensor, view, write
 from mlc_paged.target import NO_GPU, Target
 
 DUMMY_STD = 0.02
@@ -54,26 +54,25 @@ def load_weights(
         )
     if damaged := manifest.weights.first_damaged_file(folder):
         raise UserError(f"{damaged} is missing or cut short. Copy or build the artifact again.")
-    tensors: dict[str, Tensor] = {}
+    tensors = device.empty_together([(spec["shape"], spec["dtype"]) for spec in specs])
+    missing = {spec["name"]: tensor for spec, tensor in zip(specs, tensors, strict=True)}
     for path in (folder / name for name in manifest.weights.files):
         try:
             with safe_open(path, "numpy") as file:
-                tensors |= {name: device.upload(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
+                for name in missing.keys() & file.keys():
+                    array, tensor = file.get_tensor(name), missing[name]
+                    if (array.shape, array.dtype.name) == (tuple(tensor.shape), str(tensor.dtype)):
+                        write(missing.pop(name), array)
         except SafetensorError as error:
             raise UserError(
                 f"{path} is damaged ({error}). Copy or build the artifact again."
             ) from None
-    for spec in specs:
-        tensor = tensors.get(spec["name"])
-        if tensor is None or (list(tensor.shape), str(tensor.dtype)) != (
-            spec["shape"],
-            spec["dtype"],
-        ):
-            raise UserError(
-                f"The weight {spec['name']} in {folder} does not fit the library. Build the "
-                "artifact again."
-            )
-    return [tensors[spec["name"]] for spec in specs]
+    if missing:
+        raise UserError(
+            f"The weight {next(iter(missing))} in {folder} does not fit the library. Build the "
+            "artifact again."
+        )
+    return tensors
 
 
 def dummy_weights(library: Any, specs: list[dict[str, Any]], device: Device) -> list[Tensor]:

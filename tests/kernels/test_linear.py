@@ -68,8 +68,9 @@ class Products:
         self.device.prepare_thread()
         self.library = self.device.open_library(path)
         self.dtype = case.dtype if machine.on_gpu else "float32"
-        # The CPU rounds activations to 16-bit integers for quantized weights.
-        self.tolerance = TOLERANCES[self.dtype] if machine.on_gpu or not case.bits else 1e-4
+        # For quantized weights, the CPU rounds activations to integers of 16 or 8 bits.
+        rounding = 0 if machine.on_gpu else {None: 0, 8: 1e-4, 4: 0.02}[case.bits]
+        self.tolerance = max(TOLERANCES[self.dtype], rounding)
         self.weights = {kind: self.random_weights(kind) for kind in shapes}
 
     def compile(self, target, path):
@@ -170,7 +171,7 @@ def test_the_projection_rotates_and_writes_only_its_slots(products):
         keys, values = rotated[:, spec.num_heads : -spec.num_kv_heads], heads[:, -spec.num_kv_heads :]
         for index, want in (layout.key_index, keys), (layout.value_index, values):
             stored = blocks[:, index(head, offset, dim)].reshape(20 * layout.block_size, -1)
-            tolerance = 0.04 if layout.fp8 else TOLERANCES[layout.dtype]
+            tolerance = 0.04 if layout.fp8 else max(TOLERANCES[layout.dtype], products.tolerance)
             products.assert_close(stored[slots[live]], want.reshape(rows, -1)[live], tolerance)
             assert np.isnan(np.delete(stored, slots[live], axis=0)).all()
 

@@ -5,11 +5,13 @@ import math
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cpu.vectors import lanes
+from tir_kernels.cpu.vectors import lanes, parallel_if
 from tir_kernels.fp8 import to_cache
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, IN_WHOLE_RUN, OFFSET
+
+SERIAL_TOKENS = 2
 
 
 def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
@@ -63,7 +65,9 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
         cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
         q = T.match_buffer(q_, (tokens, heads * dim), "float32")
         inputs = T.meta_var((qkv, norms, rotations))
-        for task in T.parallel(tokens * kv_heads):
+
+        @T.inline
+        def write(task: Expr) -> None:
             token: T.let = task // kv_heads
             head: T.let = task % kv_heads
             block: T.let = T.int64(places[token, BLOCK])
@@ -92,5 +96,7 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
                         cache[
                             layer, block, lanes(layout.key_index(head, offset // RUN * RUN, i), RUN)
                         ] = to_cache(layout, column)
+
+        parallel_if(tokens > SERIAL_TOKENS, tokens * kv_heads, write)
 
     return with_optional(rope_and_write, norms=norm_eps is not None)

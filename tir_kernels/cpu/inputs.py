@@ -6,25 +6,39 @@ from typing import Any
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
+from tir_kernels.cpu.integers import NIBBLE_ORDER
 from tir_kernels.cpu.vectors import cast, lanes, largest, parallel_if, reinterpret, splat, total
-from tir_kernels.matrix import GROUP, Matrix
+from tir_kernels.matrix import GROUP
 from tir_kernels.signature import with_optional
 
-LARGEST = 32767
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000  # adding it leaves an integer in the low bits
 SERIAL_ELEMENTS = 8192  # fewer take less time than waking the other threads
 
 
-def prepared_shapes(matrix: Matrix, rows: Any) -> list[tuple[list[Any], str]]:
-    """The values, and for quantized weights each group's scale."""
-    if not matrix.bits:
-        return [([rows, matrix.depth], "float32")]
-    groups = matrix.num_blocks
-    return [([rows, groups * GROUP], "int16"), ([rows, groups], "float32")]
+def prepared_shapes(rows: Any, depth: int, bits: int | None) -> list[tuple[list[Any], str]]:
+    """The values. For integers also each group's scale, and what undoes raising nibbles by 8."""
+    if not bits:
+        return [([rows, depth], "float32")]
+    groups = math.ceil(depth / GROUP)
+    return [([rows, groups * GROUP], f"int{bits}"), ([rows, groups, 2], "float32")]
+
+
+def _round(values: Expr, bits: int) -> tuple[Expr, Expr, Expr]:
+    """A group as integers, and its two numbers."""
+    # Compared as integers, so that NaN and infinity are the largest and reach the scale.
+    size = T.max(largest(reinterpret(values, "int32") & 0x7FFFFFFF), 0x10000000)
+    step = T.Bind(reinterpret(size, "float32") / (2 ** (bits - 1) - 1))
+    rounded = T.Bind(reinterpret(values * (1.0 / step) + _ROUNDER, "int32") - _ROUNDER_BITS)
+    offset = T.call_llvm_pure_intrin("int32", "llvm.vector.reduce.add", rounded) * -8
+    integers = cast(rounded, f"int{bits}")
+    if bits == 8:
+        integers = T.Shuffle([integers], [i // 8 * 8 + NIBBLE_ORDER[i % 8] for i in range(GROUP)])
+    return integers, step, T.float32(offset) * step
 
 
 def prepare(depth: int, bits: int | None, norm_eps: float | None) -> PrimFunc:
     groups, whole, rest = math.ceil(depth / GROUP), lanes(0, GROUP), depth % GROUP
-    out_width, out_dtype = (groups * GROUP, "int16") if bits else (depth, "float32")
+    (_, out_width), out_dtype = prepared_shapes(0, depth, bits)[0]
 
     def load(source: Buffer, place: list[Expr], group: Expr, count: int) -> Expr:
         """A group, filled up with zeros."""
@@ -62,14 +76,10 @@ def prepare(depth: int, bits: int | None, norm_eps: float | None) -> PrimFunc:
                 T.buffer_store(part, values, [whole])
                 T.buffer_store(out, part[lanes(0, count)], [row, lanes(group * GROUP, count)])
                 return
-            # As integers, so that NaN and infinity are the largest and reach the scale.
-            size = largest(reinterpret(values, "int32") & 0x7FFFFFFF)
-            step = T.Bind(T.max(size, 0x10000000))
-            step = T.Bind(reinterpret(step, "float32") / LARGEST)
-            # Adding 1.5 × 2^23 leaves the nearest integer in the low bits.
-            rounded = reinterpret(values * (1.0 / step) + 1.5 * 2**23, "int32")
-            T.buffer_store(out, cast(rounded, "int16"), [row, lanes(group * GROUP, GROUP)])
-            T.buffer_store(scales, step, [row, group])
+            integers, *numbers = _round(values, bits)
+            T.buffer_store(out, integers, [row, lanes(group * GROUP, GROUP)])
+            for i, number in enumerate(numbers):
+                T.buffer_store(scales, number, [row, group, i])
 
         each_group(store)
 
@@ -79,7 +89,7 @@ def prepare(depth: int, bits: int | None, norm_eps: float | None) -> PrimFunc:
         x = T.match_buffer(x_, (rows, depth), "float32")
         gains = T.match_buffer(gains_, (depth,), "float32")
         out = T.match_buffer(out_, (rows, out_width), out_dtype)
-        scales = T.match_buffer(scales_, (rows, groups), "float32")
+        scales = T.match_buffer(scales_, (rows, groups, 2), "float32")
         parallel_if(
             rows * depth > SERIAL_ELEMENTS, rows, lambda row: prepare_row(x, gains, out, scales, row)
         )

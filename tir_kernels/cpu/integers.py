@@ -1,4 +1,8 @@
-"""The register tile for quantized weights: integer dot products, scaled once a group."""
+"""The register tile for quantized weights: integer dot products, scaled once a group.
+
+Rows are rounded to 16 bits, two to a 32-bit lane. For 4-bit weights on x86 they are rounded to
+8 bits, four to a lane, which doubles the rate.
+"""
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
@@ -7,13 +11,21 @@ from tir_kernels.cpu.vectors import cast, lanes, prefetch, reinterpret
 from tir_kernels.matrix import GROUP, PANEL, Matrix
 
 PREFETCH_BYTES = 2048
+MAX_UNROLLED_SUMS = 8  # with more, LLVM interleaves the steps and runs out of registers
 
-# The 32-bit lanes of a vector, and the instruction that adds two 16-bit products into each.
-_DOT_PAIRS = {
-    "x86-64-v2": (4, "llvm.x86.sse2.pmadd.wd"),
-    "x86-64-v3": (8, "llvm.x86.avx2.pmadd.wd"),
-    "x86-64-v4": (16, "llvm.x86.avx512.pmaddw.d.512"),
+NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+"""The inputs that a word's low nibbles belong to, and then its high ones."""
+
+# The 32-bit lanes of a vector, and what adds the products of pairs of 16 and of 8 bits.
+_X86 = {
+    "x86-64-v2": (4, "sse2.pmadd.wd", "ssse3.pmadd.ub.sw.128"),
+    "x86-64-v3": (8, "avx2.pmadd.wd", "avx2.pmadd.ub.sw"),
+    "x86-64-v4": (16, "avx512.pmaddw.d.512", "avx512.pmaddubs.w.512"),
 }
+
+
+def input_bits(matrix: Matrix, arch: str) -> int | None:
+    return matrix.bits and (8 if matrix.bits == 4 and arch in _X86 else 16)
 
 
 @T.meta_class
@@ -22,21 +34,40 @@ class IntegerTile:
 
     def __init__(self, matrix: Matrix, arch: str, x: Buffer, scales: Buffer, weight: Buffer) -> None:
         self.matrix, self.x, self.scales, self.weight = matrix, x, scales, weight
-        self.count, self.instruction = _DOT_PAIRS.get(arch, (4, None))
-        self.vectors, self.whole = PANEL // self.count, lanes(0, self.count)
+        self.count, self.of_words, self.of_bytes = _X86.get(arch, (4, None, None))
+        self.vectors, self.in_bytes = PANEL // self.count, input_bits(matrix, arch) == 8
+        self.per_lane = 4 if self.in_bytes else 2
+        # A group's products of bytes and nibbles fit 16 bits: 8 × 2 × 127 × 15.
+        self.sum_dtype, self.sum_lanes = ("int16", 2 * self.count) if self.in_bytes else ("int32", self.count)
 
-    def _dot_pairs(self, a: Expr, b: Expr) -> Expr:
-        if self.instruction is None:
-            return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
-        halves = (T.reinterpret(f"int16x{2 * self.count}", pairs) for pairs in (a, b))
-        return T.call_llvm_pure_intrin(f"int32x{self.count}", self.instruction, *halves)
+    def _x86(self, name: str | None, bits: int, a: Expr, b: Expr) -> Expr:
+        count = 32 * self.count // bits
+        operands = (T.reinterpret(f"int{bits}x{count}", vector) for vector in (a, b))
+        return T.call_llvm_pure_intrin(f"int{2 * bits}x{count // 2}", f"llvm.x86.{name}", *operands)
+
+    def _dot(self, weights: Expr, inputs: Expr) -> Expr:
+        if self.in_bytes:
+            return self._x86(self.of_bytes, 8, weights, inputs)
+        if self.of_words:
+            return self._x86(self.of_words, 16, weights, inputs)
+        return (weights << 16 >> 16) * (inputs << 16 >> 16) + (weights >> 16) * (inputs >> 16)
 
     def _weights(self, panel: Expr, group: Expr, word: Expr, field: Expr, vector: Expr) -> Expr:
-        """A pair of weights for each channel. Two shifts extend the sign."""
+        """A lane for each channel. Nibbles are raised by 8, as `pmaddubsw` wants them unsigned."""
         bits, start = 16 // self.matrix.fields, 2 * (word * PANEL + vector * self.count)
-        units = reinterpret(self.weight[panel, group, lanes(start, 2 * self.count)], "int16")
-        values = units << T.int16(16 - bits - bits * field) >> T.int16(16 - bits)
+        units = self.weight[panel, group, lanes(start, 2 * self.count)]
+        if self.in_bytes:
+            values = (units ^ T.uint16(0x8888)) >> T.uint16(4 * field) & T.uint16(0x0F0F)
+        else:
+            values = reinterpret(units, "int16") << T.int16(16 - bits - bits * field)
+            values >>= T.int16(16 - bits)
         return T.reinterpret(f"int32x{self.count}", values)
+
+    def _total(self, sums: Expr, row: Expr, group: Expr) -> Expr:
+        if not self.in_bytes:
+            return cast(sums, "float32") * self.scales[row, group, 0]
+        total = self._x86(self.of_words, 16, sums, T.broadcast(T.int16(1), self.sum_lanes))
+        return cast(total, "float32") * self.scales[row, group, 0] + self.scales[row, group, 1]
 
     def _scales(self, panel: Expr, group: Expr, vector: Expr) -> Expr:
         place = lanes(self.matrix.field_units + vector * self.count, self.count)
@@ -45,38 +76,48 @@ class IntegerTile:
             return cast(reinterpret(units, "float16"), "float32")
         return reinterpret(cast(units, "uint32") << T.uint32(16), "float32")
 
+    def _inputs(self, row: Expr, start: Expr) -> Expr:
+        lane = T.reinterpret("int32", self.x[row, lanes(start, self.per_lane)])
+        return T.Bind(T.broadcast(lane, self.count))
+
+    @T.inline
+    def _step(self, sums: Buffer, first_row: Expr, height: Expr, place: tuple[Expr, ...]) -> None:
+        panel, group, word, field = T.meta_var(place)
+        whole = T.meta_var(lanes(0, self.count))
+        rows, columns = T.meta_var([int(extent) for extent in sums.ty.shape][:2])
+        weights = T.alloc_local((columns, self.count), "int32")
+        for i in T.unroll(columns):
+            weights[i, whole] = self._weights(panel + i // self.vectors, group, word, field, i % self.vectors)
+        start: T.let = group * GROUP + 2 * self.matrix.fields * word + self.per_lane * field
+        for row in T.unroll(rows):
+            if row < height:
+                inputs = T.meta_var(self._inputs(first_row + row, start))
+                for i in T.unroll(columns):
+                    sums[row, i, lanes(0, self.sum_lanes)] += self._dot(weights[i, whole], inputs)
+
     @T.inline
     def multiply(self, acc: Buffer, first_row: Expr, height: Expr, panel: Expr) -> None:
-        matrix, vectors, whole = T.meta_var((self.matrix, self.vectors, self.whole))
+        matrix, vectors, words = T.meta_var((self.matrix, self.vectors, GROUP // 2 // self.matrix.fields))
         rows, columns = T.meta_var((int(acc.ty.shape[0]), int(acc.ty.shape[1]) * vectors))
-        words = T.meta_var(GROUP // 2 // matrix.fields)
-        stride = T.meta_var(matrix.block_units // words)
+        fields, of_sums = T.meta_var((2 * matrix.fields // self.per_lane, lanes(0, self.sum_lanes)))
         for group in range(matrix.num_blocks):
-            sums = T.alloc_local((rows, columns, self.count), "int32")
-            weights = T.alloc_local((columns, self.count), "int32")
+            sums = T.alloc_local((rows, columns, self.sum_lanes), self.sum_dtype)
             for i in T.unroll(rows * columns):
-                sums[i // columns, i % columns, whole] = T.broadcast(0, self.count)
+                sums[i // columns, i % columns, of_sums] = T.broadcast(T.cast(0, self.sum_dtype), self.sum_lanes)
             for word in range(words):
+                ahead: T.let = PREFETCH_BYTES // 2 + word * (matrix.block_units // words)
                 for part in T.unroll(columns // vectors):
-                    ahead = T.meta_var([panel + part, group, PREFETCH_BYTES // 2 + word * stride])
-                    prefetch(self.weight.ptr_to(ahead))
-                for field in T.unroll(matrix.fields):
-                    for i in T.unroll(columns):
-                        weights[i, whole] = self._weights(
-                            panel + i // vectors, group, word, field, i % vectors
-                        )
-                    start: T.let = group * GROUP + 2 * (word * matrix.fields + field)
-                    for row in T.unroll(rows):
-                        if row < height:
-                            pair: T.let = T.reinterpret("int32", self.x[first_row + row, lanes(start, 2)])
-                            for i in T.unroll(columns):
-                                sums[row, i, whole] += self._dot_pairs(
-                                    weights[i, whole], T.broadcast(pair, self.count)
-                                )
+                    prefetch(self.weight.ptr_to([panel + part, group, ahead]))
+                if height * columns <= MAX_UNROLLED_SUMS:
+                    for field in T.unroll(fields):
+                        self._step(sums, first_row, height, (panel, group, word, field))
+                else:
+                    for field in range(fields):
+                        self._step(sums, first_row, height, (panel, group, word, field))
             for i in T.unroll(columns):
                 scales: T.let = self._scales(panel + i // vectors, group, i % vectors)
+                place = T.meta_var(lanes(i % vectors * self.count, self.count))
                 for row in T.unroll(rows):
                     if row < height:
-                        acc[row, i // vectors, lanes(i % vectors * self.count, self.count)] += cast(
-                            sums[row, i, whole], "float32"
-                        ) * (scales * self.scales[first_row + row, group])
+                        total = T.meta_var(self._total(sums[row, i, of_sums], first_row + row, group))
+                        acc[row, i // vectors, place] += total * scales

@@ -13,8 +13,9 @@ from tvm.tirx import Buffer, Expr, PrimFunc
 from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, own_function, prefetch
 from tir_kernels.signature import with_optional
 from tir_kernels.knobs import CpuTile
-from tir_kernels.matrix import GROUP, PANEL, Matrix
-from tir_kernels.cpu.integers import IntegerTile
+from tir_kernels.matrix import PANEL, Matrix
+from tir_kernels.cpu.integers import IntegerTile, input_bits
+from tir_kernels.cpu.inputs import prepared_shapes
 
 Epilogue = Literal["store", "add", "silu_gate"]
 
@@ -30,7 +31,7 @@ def linear(
     A task is two panels. With `silu_gate` they are a panel of gates and its panel of ups.
     """
     panels, depth = matrix.num_panels, matrix.depth
-    x_width, x_dtype = (matrix.num_blocks * GROUP, "int16") if matrix.bits else (depth, "float32")
+    (_, x_width), x_dtype = prepared_shapes(0, depth, input_bits(matrix, arch))[0]
     tile_rows, tile_panels = tile.rows, tile.width // PANEL
     whole = lanes(0, PANEL)
 
@@ -95,7 +96,7 @@ def linear(
     def linear(x_: T.handle, scales_: T.handle, weight_: T.handle, bias_: T.handle, out_: T.handle) -> None:
         rows = T.int64()
         x = T.match_buffer(x_, (rows, x_width), x_dtype)
-        scales = T.match_buffer(scales_, (rows, matrix.num_blocks), "float32")
+        scales = T.match_buffer(scales_, (rows, matrix.num_blocks, 2), "float32")
         weight = T.match_buffer(weight_, matrix.shape, matrix.storage_dtype)
         bias = T.match_buffer(bias_, (2 * width if epilogue == "silu_gate" else width,), "float32")
         out = T.match_buffer(out_, (rows, width), "float32")

@@ -21,6 +21,7 @@ from tir_kernels.knobs import WARP_ROWS, Tile
 
 LANES = 4  # floats in a load
 LOADS_IN_FLIGHT = 16
+EARLY_BLOCKS = 384  # later ones start when there is nothing left to wait for
 
 
 def partial_width(head_dim: int) -> int:
@@ -237,7 +238,7 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
         thread = T.thread_id([32 * tile.warps])
         worker, kv_head = T.meta_var((number // kv_heads, number % kv_heads))
         pool = T.SMEMPool()
-        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables)
+        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables, read_once=True)
         pool.move_base_to(0)
         results = pool.alloc((block_rows, partial_width(dim)), "float32")
         pool.commit()
@@ -247,7 +248,8 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
         first: T.let = starts[worker]
         end: T.let = starts[worker + 1]
         if first < end:
-            pipeline.prefetch(Item(items, first))
+            if number < EARLY_BLOCKS:
+                pipeline.prefetch(Item(items, first))
             ptx.wait_for_earlier_kernels()
         for index in range(first, end):
             task = Task(pipeline, Item(items, index), Merge(spec, vectors), row_tile)

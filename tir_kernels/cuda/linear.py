@@ -113,12 +113,15 @@ class Stages:
                 row, column = T.meta_var((chunk // chunks, chunk % chunks * CHUNK))
                 unit: T.let = (self.block.first_step + step) * units + column
                 if row < rows:
-                    T.ptx[ptx.COPY](
+                    ptx.copy(
                         self.address(stages, stage, row, column),
                         source.ptr_to([source_row(row), unit]),
-                        16,
                         *_size_if_partial(unit, int(source.ty.shape[1]), units),
+                        read_once=self._is_read_once(stages),
                     )
+
+    def _is_read_once(self, stages: Buffer) -> bool:
+        return stages is self.weights
 
     def _units(self, stages: Buffer) -> int:
         return self.step_units if stages is self.weights else self.tile.depth

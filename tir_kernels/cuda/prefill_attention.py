@@ -64,7 +64,7 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         kv_head, first_row = T.meta_var((task % kv_heads, thread // 32 * WARP_ROWS))
         item = Item(items, task // kv_heads)
         pool = T.SMEMPool()
-        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables)
+        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables, read_once=False)
         pool.commit()
         warp = WarpSoftmax(spec, tile.keys // RUN, thread % 32)
         if item.num_queries > 0:

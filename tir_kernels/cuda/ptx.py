@@ -6,8 +6,8 @@ from tvm.script import tirx as T
 from tvm.tirx import Expr
 
 CHUNK = 8  # 16-bit elements in a 16-byte access
+_EVICT_FIRST = 0x12F0 << 48  # what `createpolicy.fractional.L2::evict_first` gives
 TYPES = {"float16": "f16", "bfloat16": "bf16"}
-COPY = "cp.async.cg.shared.global.L2::256B"
 
 
 def _on_hopper(name: str, parameters: str, instruction: str, *arguments: Expr) -> Expr:
@@ -32,6 +32,22 @@ def prefetch(address: Expr, num_bytes: Expr) -> Expr:
     """Into L2, which stays coherent: this is safe even for data that is still to be written."""
     instruction = '"cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(address), "r"(bytes)'
     return _on_hopper("prefetch_l2", "void* address, int bytes", instruction, address, num_bytes)
+
+
+def copy(to: Expr, source: Expr, *size: Expr, read_once: bool) -> None:
+    """Starts moving 16 bytes to shared memory. With a `size` of 0, they are zeros.
+
+    L2 drops first what is read once, and so keeps the activations and the next kernels' code.
+    """
+    if read_once:
+        # With a cache hint, ptxas 13.0 encodes an illegal instruction if it can add a uniform
+        # register to the address. It cannot see through this zero.
+        zero = T.uint32(T.cuda.mov_sreg(32, "tid.y"))
+        to, policy = T.cuda.cvta_generic_to_shared(to) ^ zero, T.uint64(_EVICT_FIRST)
+        instruction = T.ptx["cp.async.cg.shared.global.L2::cache_hint.L2::256B"]
+        T.evaluate(instruction(to, source, 16, *(size or [T.uint32(16)]), policy))
+    else:
+        T.evaluate(T.ptx["cp.async.cg.shared.global.L2::256B"](to, source, 16, *size))
 
 
 def compute(instruction: str, dtype: str, *operands: Expr) -> Expr:

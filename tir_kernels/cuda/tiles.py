@@ -7,10 +7,10 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
 from tir_kernels.cuda import ptx
-from tir_kernels.cuda.ptx import CHUNK, COPY, exp2, pack
+from tir_kernels.cuda.ptx import CHUNK, exp2, pack
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import NO_MAXIMUM, Item
-from tir_kernels.knobs import PADDING, Tile
+from tir_kernels.knobs import Tile, padding
 
 Corners = Sequence[Sequence[Expr]]
 
@@ -21,6 +21,15 @@ _WIDENING = {"float16": (1, 0x5C00), "bfloat16": (4, 0x7B80)}
 def reciprocal(total: Expr) -> Expr:
     """A padding row has no keys, and comes out as zeros."""
     return T.Select(total == 0.0, T.float32(0), T.cuda.fdividef(T.float32(1), total))
+
+
+def _in_stage(stages: Buffer, stage: Expr, key: Expr, unit: Expr) -> Expr:
+    """Rows avoid bank conflicts by reordering their chunks, or if too short for that, by padding.
+
+    Padded rows straddle lines of shared memory, and their copies cost 3% of the bandwidth.
+    """
+    is_padded = int(stages.ty.shape[2]) % 64 > 0
+    return stages.ptr_to([stage, key, unit if is_padded else unit ^ key % 8 * CHUNK])
 
 
 def _widen(dtype: str, word: Expr, field: int) -> Expr:
@@ -49,13 +58,14 @@ class Pipeline:
         cache: Buffer,
         layer: Expr,
         tables: Buffer,
+        read_once: bool,
     ) -> None:
         self.layout, self.tile, self.kv_head, self.thread = spec.layout, tile, kv_head, thread
-        self.cache, self.layer, self.tables = cache, layer, tables
+        self.cache, self.layer, self.tables, self.read_once = cache, layer, tables, read_once
         self.run_threads = 32 * tile.warps * RUN // tile.keys
         self.run, self.member = thread // self.run_threads, thread % self.run_threads
         self.units = spec.head_dim // (2 if spec.layout.fp8 else 1)
-        shape = (tile.stages, tile.keys, self.units + PADDING)
+        shape = (tile.stages, tile.keys, self.units + padding(self.units))
         self.keys = pool.alloc(shape, "uint16", align=128)
         self.values = pool.alloc(shape, "uint16", align=128)
         self.next_block = T.alloc_local((1,), "int32")
@@ -71,6 +81,11 @@ class Pipeline:
         row = layout.key_index(self.kv_head, key + is_value * layout.block_size, 0)
         element = row + unit * (layout.head_dim // self.units)
         return self.cache.ptr_to([self.layer, T.int64(block), element])  # caches pass 2^31 elements
+
+    def _copy(self, place: list[Expr], slot: tuple[Expr, Expr], unit: Expr, size: Expr) -> None:
+        for is_value, stages in enumerate((self.keys, self.values)):
+            source = self._address(*slot, is_value, unit)
+            ptx.copy(_in_stage(stages, *place), source, size, read_once=self.read_once)
 
     @T.inline
     def prefetch(self, item: Item) -> None:
@@ -103,13 +118,7 @@ class Pipeline:
                     size: T.let = T.uint32(T.Select(first + key < item.key_end, 16, 0))
                     place = T.meta_var([index % self.tile.stages, self.run * RUN + key, unit])
                     slot = T.meta_var((block, first % self.layout.block_size + key))
-                    if self.tile.x == 1:
-                        policy = T.meta_var(T.uint64(0x12F0000000000000))
-                        T.ptx["cp.async.cg.shared.global.L2::cache_hint.L2::256B"](self.keys.ptr_to(place), self._address(*slot, 0, unit), 16, size, policy)
-                        T.ptx["cp.async.cg.shared.global.L2::cache_hint.L2::256B"](self.values.ptr_to(place), self._address(*slot, 1, unit), 16, size, policy)
-                    else:
-                        T.ptx[COPY](self.keys.ptr_to(place), self._address(*slot, 0, unit), 16, size)
-                        T.ptx[COPY](self.values.ptr_to(place), self._address(*slot, 1, unit), 16, size)
+                    self._copy(place, slot, unit, size)
             self._look_up(item, index + 1)
         T.ptx.cp.async_.commit_group()
 
@@ -160,7 +169,7 @@ class WarpSoftmax:
         """A run's keys or values in 16 dims, as `[half of the run][half of the dims]`."""
         count, row = 2 if self.spec.layout.fp8 else 4, key + self.lane % 16
         unit = step * 8 if self.spec.layout.fp8 else step * 16 + self.lane // 16 * 8
-        words = ptx.load_matrices(stages.ptr_to([stage, row, unit]), count, transpose)
+        words = ptx.load_matrices(_in_stage(stages, stage, row, unit), count, transpose)
         if self.spec.layout.fp8:
             return [[_widen(self.dtype, words[half], field) for field in (0, 1)] for half in (0, 1)]
         return [[words[half], words[half + 2]] for half in (0, 1)]

@@ -54,7 +54,6 @@ inline std::vector<std::string> cpu_archs() {
       {"x86-64-v2", {}},
       {"x86-64-v3", {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}},
       {"x86-64-v4", {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}},
-      {"x86-64-v4-vnni", {"avx512_vnni"}},
   };
   std::vector<std::string> archs;
   for (const auto& [arch, needed] : levels) {
