@@ -7,8 +7,8 @@ from typing import Any
 
 from mlc_paged.artifact import Manifest, is_artifact, recompile_command
 from mlc_paged.errors import UserError
-from mlc_paged.target import Target
 from mlc_paged.options import NGRAM, BuildOptions, EngineOptions, check_options_match
+from mlc_paged.target import Target
 
 
 def _find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path:
@@ -19,7 +19,10 @@ def _find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path
         if options.tuning and manifest.library:
             from mlc_paged.compiler.tuning_file import read_tuning
 
-            if read_tuning(options.tuning, Target(manifest.library.arch)) != manifest.library.tuning:
+            if (
+                read_tuning(options.tuning, Target(manifest.library.arch))
+                != manifest.library.tuning
+            ):
                 raise UserError(
                     f"{path} was built with another --tuning. Recompile it: "
                     f"{recompile_command(path)} --tuning FILE"

@@ -52,7 +52,13 @@ class CudaOps(Ops):
         return starts, partials, self.fill(rows_of(partials) * self.spec.num_kv_heads * tiles, 0)
 
     def _fused(
-        self, x: Inputs, layer: Linear, epilogue: Any, *operands: Any, out: Var, possible: bool = True
+        self,
+        x: Inputs,
+        layer: Linear,
+        epilogue: Any,
+        *operands: Any,
+        out: Var,
+        possible: bool = True,
     ) -> range:
         """Calls our kernels, and gives the row counts that they leave to cuBLAS."""
         matrix = layer.matrix
@@ -81,8 +87,12 @@ class CudaOps(Ops):
             bias = self.kernel(put_bias, matrix.channels, str(out.ty.dtype), add, rows=rows)
             self.run(bias, out, layer.bias)
         if matrix.bits:
-            unpacked = self.new([matrix.channels, matrix.num_blocks * matrix.block_depth], self.dtype)
-            weight = self.run(self.kernel(dequantize, matrix, rows=rows), x.values, weight, unpacked)
+            unpacked = self.new(
+                [matrix.channels, matrix.num_blocks * matrix.block_depth], self.dtype
+            )
+            weight = self.run(
+                self.kernel(dequantize, matrix, rows=rows), x.values, weight, unpacked
+            )
         adds = int(add or layer.bias is not None)
         return self.run(relax.ExternFunc("cublas_linear"), rows.start, x.values, weight, adds, out)
 
@@ -102,7 +112,9 @@ class CudaOps(Ops):
     def add_and_norm(self, residual: Var, x: Expr, layer: Linear, norm: Norm) -> Inputs:
         out, width = self._new_inputs(residual, norm), layer.matrix.channels
         operands = (residual, norm.weights, out.rest)
-        many = self._fused(Inputs(x), layer, "add", *operands, out=out.values, possible=width % PART == 0)
+        many = self._fused(
+            Inputs(x), layer, "add", *operands, out=out.values, possible=width % PART == 0
+        )
         self._cublas(many, Inputs(x), layer, residual, add=True)
         # Before its division, a large residual could pass float16's range.
         if self.dtype == "float16" or many.start == 0:
@@ -132,6 +144,8 @@ class CudaOps(Ops):
             return self.rope_and_write(projected, norms, writes, cache, layer)
         q, operands = self.new_queries(x.values), (writes.rotations, writes.places, cache, layer)
         many = self._fused(x, qkv, "rope_and_write", *operands, out=q)
-        projected = self._cublas(many, x, qkv, self.new([rows_of(q), self.spec.qkv_width], self.dtype))
+        projected = self._cublas(
+            many, x, qkv, self.new([rows_of(q), self.spec.qkv_width], self.dtype)
+        )
         kernel = self.kernel(self.write_factory, self.spec, None, rows=many)
         return self.run(kernel, projected, *operands, q)

@@ -52,10 +52,20 @@ class Llama:
         return self.builder.get()
 
     def _forward(
-        self, token_ids: Expr, arguments: Arguments, plans: Plans, weights: Var, rows: Var | None = None
+        self,
+        token_ids: Expr,
+        arguments: Arguments,
+        plans: Plans,
+        weights: Var,
+        rows: Var | None = None,
     ) -> Var:
         """Logits of every token, or of those in `rows`."""
-        config, ops, cache, eps = self.config, self.ops, arguments.kv_cache, self.config.rms_norm_eps
+        config, ops, cache, eps = (
+            self.config,
+            self.ops,
+            arguments.kv_cache,
+            self.config.rms_norm_eps,
+        )
         index_of = {spec.name: index for index, spec in enumerate(self.weights)}
 
         def weight(name: str) -> Var:
@@ -78,7 +88,9 @@ class Llama:
         for layer, window in enumerate(config.windows):
             name, is_last = f"layers.{layer}", layer + 1 == config.num_layers
             head_norms = norm(f"{name}.qk_norm") if config.qk_norm else None
-            q = ops.project_and_write(normed, linear(f"{name}.qkv"), head_norms, writes, cache, layer)
+            q = ops.project_and_write(
+                normed, linear(f"{name}.qkv"), head_norms, writes, cache, layer
+            )
             attended = ops.attention(q, plans[window], cache, layer)
             if is_last and rows is not None:  # the other tokens' work ends with the cache
                 x, attended = ops.gather_rows(x, rows), ops.gather_rows(attended, rows)
@@ -88,9 +100,13 @@ class Llama:
             normed = ops.add_and_norm(x, gated, linear(f"{name}.down"), next_norm)
         return ops.logits(normed, linear("embedding" if config.tie_embeddings else "head"))
 
-    def _plan(self, planner: Callable[..., AttentionPlan], arguments: Arguments, *queries: Size) -> Plans:
+    def _plan(
+        self, planner: Callable[..., AttentionPlan], arguments: Arguments, *queries: Size
+    ) -> Plans:
         windows = dict.fromkeys(self.config.windows)
-        return {w: planner(arguments.seq_lens, arguments.block_tables, *queries, w) for w in windows}
+        return {
+            w: planner(arguments.seq_lens, arguments.block_tables, *queries, w) for w in windows
+        }
 
     def _parameters(
         self, ids_shape: Sequence[Size], tokens: Size, seqs: Size
@@ -124,12 +140,16 @@ class Llama:
         arguments, weights = self._parameters([seqs], seqs, seqs)
         with self.builder.function("decode", [*arguments.as_list(), weights], pure=False):
             plans = self._plan(self.ops.plan_decode, arguments, 1)
-            self.builder.emit_func_output(self._forward(arguments.input_ids, arguments, plans, weights))
+            self.builder.emit_func_output(
+                self._forward(arguments.input_ids, arguments, plans, weights)
+            )
 
     def _add_decode_multi_query(self) -> None:
         seqs, queries = sizes("seqs", "queries")
         arguments, weights = self._parameters([seqs, queries], seqs * queries, seqs)
-        with self.builder.function("decode_multi_query", [*arguments.as_list(), weights], pure=False):
+        with self.builder.function(
+            "decode_multi_query", [*arguments.as_list(), weights], pure=False
+        ):
             plans = self._plan(self.ops.plan_decode, arguments, queries)
             token_ids = self.builder.emit(relax.op.reshape(arguments.input_ids, [seqs * queries]))
             logits = self._forward(token_ids, arguments, plans, weights)

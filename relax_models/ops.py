@@ -93,7 +93,9 @@ class Ops(ABC):
         self.rows = range(ANY_ROWS)  # the counts that the functions must serve
         self._kernels: dict[tuple[Any, ...], relax.GlobalVar] = {}
 
-    def kernel(self, factory: Callable[..., tirx.PrimFunc], *parameters: Any, rows: range | None = None) -> relax.GlobalVar | None:
+    def kernel(
+        self, factory: Callable[..., tirx.PrimFunc], *parameters: Any, rows: range | None = None
+    ) -> relax.GlobalVar | None:
         """Makes each distinct kernel once, so that compile time does not follow the layer count."""
         if rows and (rows.stop <= self.rows.start or rows.start >= self.rows.stop):
             return None
@@ -218,7 +220,14 @@ class Ops(ABC):
         starts = self.new([workers + 1], "int32")
         last_rows = self.run(
             self.kernel(plan.plan_attention, self.tile_queries, window, self.on_gpu),
-            *(seq_lens, query_lens, wave, self.splitting.min_keys, self.splitting.wave_keys, self.splitting.item_keys),
+            *(
+                seq_lens,
+                query_lens,
+                wave,
+                self.splitting.min_keys,
+                self.splitting.wave_keys,
+                self.splitting.item_keys,
+            ),
             *(decode, starts, prefill, self.new([seqs], "int32")),
         )
         rows, width = num_queries * spec.group, self.partial_width(spec.head_dim)

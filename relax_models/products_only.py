@@ -31,7 +31,9 @@ def add_product(ops: Ops, name: str, kind: str, matrix: Matrix, has_bias: bool =
         return
     rest = relax.Var("rest", relax.TensorType(ndim=2 if ops.on_gpu else 1, dtype="float32"))
     inputs, parameters = Inputs(x, EPS, rest, num_parts), [x, rest, num_parts]
-    writes = Writes(tensor("rotations", [rows, ops.spec.head_dim], "float32"), tensor("places", [rows, 3]))
+    writes = Writes(
+        tensor("rotations", [rows, ops.spec.head_dim], "float32"), tensor("places", [rows, 3])
+    )
     cache = ops.cache_parameter(*sizes("layers"))
     parameters += [writes.rotations, writes.places, cache] if kind == "rope_and_write" else []
     with ops.builder.function(name, [*parameters, *weights], pure=False):

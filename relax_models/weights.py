@@ -1,7 +1,7 @@
 """The plan of the weights: which checkpoint tensors make up each argument of the library."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from relax_models.config import LlamaConfig
@@ -28,7 +28,8 @@ class WeightSpec:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "WeightSpec":
-        return cls(**fields | {"matrix": fields["matrix"] and Matrix(**fields["matrix"])})
+        spec = cls(**fields)
+        return replace(spec, matrix=Matrix(**fields["matrix"])) if spec.matrix else spec
 
 
 def plan_weights(
@@ -42,13 +43,25 @@ def plan_weights(
         sources: Sources = {f"{source}.{suffix}": (count,) for source, count in lengths.items()}
         return WeightSpec(name, (sum(lengths.values()),), "float32", sources)
 
-    def matrix(name: str, depth: int, rows: dict[str, int], interleave: bool = False, norm: str | None = None) -> WeightSpec:
+    def matrix(
+        name: str,
+        depth: int,
+        rows: dict[str, int],
+        interleave: bool = False,
+        norm: str | None = None,
+    ) -> WeightSpec:
         sources: Sources = {f"{source}.weight": (count, depth) for source, count in rows.items()}
         # The embedding loses most at 4 bits, and of an untied one a step reads only a few rows.
         own_bits = bits and (8 if name == "embedding" else bits)
         stored = Matrix(sum(rows.values()), depth, dtype, on_gpu, own_bits)
         return WeightSpec(
-            name, stored.shape, stored.storage_dtype, sources, stored, interleave and not on_gpu, norm
+            name,
+            stored.shape,
+            stored.storage_dtype,
+            sources,
+            stored,
+            interleave and not on_gpu,
+            norm,
         )
 
     plan = [matrix("embedding", hidden, {"model.embed_tokens": config.vocab_size})]

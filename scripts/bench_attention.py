@@ -140,7 +140,10 @@ def time_ours(problem: Problem, library: Any, spec: AttentionSpec, tuning: Tunin
 
     case, layout, splitting = problem.case, spec.layout, tuning.splitting(spec)
     pages = Pages(case.lengths, layout.block_size)
-    k, v = (x.to(problem.stored_as).view(getattr(torch, layout.storage_dtype)) for x in problem.scatter(pages))
+    k, v = (
+        x.to(problem.stored_as).view(getattr(torch, layout.storage_dtype))
+        for x in problem.scatter(pages)
+    )
     index = torch.meshgrid(*(torch.arange(n, device="cuda") for n in k.shape[1:]), indexing="ij")
     cache = k.new_empty(problem.layers, len(k), layout.block_elements)
     cache[:, :, layout.key_index(*index)], cache[:, :, layout.value_index(*index)] = k, v
@@ -163,7 +166,9 @@ def time_peer(problem: Problem, spec: AttentionSpec, order: str) -> float:
     pages = Pages(case.lengths, spec.layout.block_size)
     split = PEER_SPLIT if len(set(case.lengths)) > 1 else 0
     attend = peer_flashinfer.attention(pages, heads, case.queries, order, split)
-    pools = [(x if order == "HND" else x.transpose(1, 2)).contiguous() for x in problem.scatter(pages)]
+    pools = [
+        (x if order == "HND" else x.transpose(1, 2)).contiguous() for x in problem.scatter(pages)
+    ]
     layers = [[pool.clone() for pool in pools] for _ in range(problem.layers)]
     return problem.measure(lambda layer: attend(problem.q, *layers[layer]))
 

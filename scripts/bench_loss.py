@@ -47,11 +47,15 @@ def log_probabilities(model: CompiledModel, tokens: Any) -> Any:
 
 
 def windows_of(args: Arguments, artifact: Path) -> Iterator[Any]:
-    text = args.text.read_text("utf-8-sig") if args.text else "\n".join(dict.fromkeys(topics.values()))
+    text = (
+        args.text.read_text("utf-8-sig") if args.text else "\n".join(dict.fromkeys(topics.values()))
+    )
     tokenizer = Tokenizer.from_file(str(next(artifact.glob("tokenizer-*/tokenizer.json"))))
     tokens = np.array(tokenizer.encode(text, add_special_tokens=False).ids)
     if not 0 < args.windows <= len(tokens) // WINDOW:
-        raise UserError(f"The text has room for {len(tokens) // WINDOW} --windows of {WINDOW} tokens.")
+        raise UserError(
+            f"The text has room for {len(tokens) // WINDOW} --windows of {WINDOW} tokens."
+        )
     for start in np.linspace(0, len(tokens) - WINDOW, args.windows).astype(int):
         yield tokens[start : start + WINDOW]
 
@@ -60,7 +64,9 @@ def main(args: Arguments) -> None:
     def artifact(name: str, target: str) -> Path:
         quantization, _, cache = name.partition("+")
         options: Any = {"quantization": quantization, "kv_cache_dtype": cache or "auto"}
-        return build(args.model, BuildOptions(**options, target=target, artifact_path=args.artifact_path))
+        return build(
+            args.model, BuildOptions(**options, target=target, artifact_path=args.artifact_path)
+        )
 
     exact = artifact("q0f32", "cpu")
     reference = CompiledModel(exact)

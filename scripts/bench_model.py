@@ -64,7 +64,9 @@ def peer_seconds(args: Arguments) -> dict[Any, float]:
 def measure(artifact: Path, batches: tuple[int, ...], peer: dict[Any, float], add: Any) -> None:
     llm = LLM(artifact, load_format="dummy", enable_prefix_caching=False)
     metadata = llm._engine.executor.models[0].metadata
-    read = [w for w in metadata["weights"] if w["name"] != "embedding" or metadata["tie_embeddings"]]
+    read = [
+        w for w in metadata["weights"] if w["name"] != "embedding" or metadata["tie_embeddings"]
+    ]
 
     def report(name: str, seconds: float, peer_s: float | None, **more: Any) -> None:
         compared = {"peer_ms": 1e3 * peer_s, "ratio": peer_s / seconds} if peer_s else {}
@@ -73,10 +75,23 @@ def measure(artifact: Path, batches: tuple[int, ...], peer: dict[Any, float], ad
     for batch in batches:
         # Early prompts decode while later ones fill in, so the prompts are as much shorter.
         waited = batch * CONTEXT // 8192
-        timing = time_generation(llm, random_prompts(batch, CONTEXT - (STEPS + waited) // 2), STEPS + waited)
-        num_bytes = weight_bytes(read) + batch * CONTEXT * metadata["block_bytes"] / metadata["block_size"]
+        length, steps = CONTEXT - (STEPS + waited) // 2, STEPS + waited
+        runs = [
+            time_generation(llm, random_prompts(batch, length), steps)
+            for _ in range(3 if batch <= 64 else 1)
+        ]
+        timing = sorted(runs, key=lambda run: run.step_s)[len(runs) // 2]
+        num_bytes = (
+            weight_bytes(read) + batch * CONTEXT * metadata["block_bytes"] / metadata["block_size"]
+        )
         limit = {"limit_ms": 1e3 * num_bytes * peer["byte"]} if peer else {}
-        report(f"decode {batch}", timing.step_s, peer.get(batch), **limit, gpu_ms=1e3 * timing.gpu_step_s)
+        report(
+            f"decode {batch}",
+            timing.step_s,
+            peer.get(batch),
+            **limit,
+            gpu_ms=1e3 * timing.gpu_step_s,
+        )
     times = [time_generation(llm, random_prompts(*PREFILL), 1).total_s for _ in range(8)]
     report("prefill 4x2048", statistics.median(times[1:]), peer.get("prefill"))
 

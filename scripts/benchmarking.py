@@ -137,7 +137,9 @@ def save_synthetic_tokenizer(folder: Path, size: int) -> None:
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
 
 
-def shape_artifact(name: str, scratch: Path, target: str, artifact_path: Path, **options: Any) -> Path | None:
+def shape_artifact(
+    name: str, scratch: Path, target: str, artifact_path: Path, **options: Any
+) -> Path | None:
     """An artifact for dummy weights. Gives None after a cross-compilation that cannot run here."""
     folder = scratch / name
     folder.mkdir()
@@ -146,7 +148,8 @@ def shape_artifact(name: str, scratch: Path, target: str, artifact_path: Path, *
     if not reason:
         save_synthetic_tokenizer(folder, SHAPES[name]["vocab_size"])
     artifact = build(
-        str(folder), BuildOptions(target=target, artifact_path=artifact_path, build_model_only=True, **options)
+        str(folder),
+        BuildOptions(target=target, artifact_path=artifact_path, build_model_only=True, **options),
     )
     if reason:
         print(f"Compiled {artifact}. Not run: {reason}.")

@@ -55,7 +55,9 @@ def attention(
         wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(scratch, order, backend=backend)
         query_starts = pages.ints(range(len(pages.lengths) + 1)) * queries
         wrapper.plan(query_starts, *arguments, causal=True, q_data_type=torch.bfloat16)
-    return lambda q, k, v: wrapper.run(q, (k, v), out=torch.empty(q.shape, dtype=q.dtype, device="cuda"))
+    return lambda q, k, v: wrapper.run(
+        q, (k, v), out=torch.empty(q.shape, dtype=q.dtype, device="cuda")
+    )
 
 
 class Llama:
@@ -67,7 +69,12 @@ class Llama:
         self.config, hidden, mlp = config, config.hidden_size, config.intermediate_size
         self.heads = config.num_heads, config.num_kv_heads, config.head_dim
         self.widths = [n * config.head_dim for n in (*self.heads[:2], config.num_kv_heads)]
-        shapes = (sum(self.widths), hidden), (hidden, self.widths[0]), (2 * mlp, hidden), (hidden, mlp)
+        shapes = (
+            (sum(self.widths), hidden),
+            (hidden, self.widths[0]),
+            (2 * mlp, hidden),
+            (hidden, mlp),
+        )
         self.layers = [[self._normal(*shape) for shape in shapes] for _ in range(config.num_layers)]
         self.head = self._normal(config.vocab_size, hidden)
         self.gains = self._normal(hidden) + 1
@@ -98,7 +105,9 @@ class Llama:
             x = flashinfer.rmsnorm(residual, self.gains)
             for (qkv, out, gate_up, down), (keys, values) in zip(self.layers, caches, strict=True):
                 q, k, v = (x @ qkv.T).split(self.widths, 1)
-                flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, dim, self.rotations)
+                flashinfer.apply_rope_with_cos_sin_cache_inplace(
+                    positions, q, k, dim, self.rotations
+                )
                 q, k, v = (part.unflatten(1, (-1, dim)) for part in (q, k, v))
                 flashinfer.append_paged_kv_cache(k, v, owners, positions, (keys, values), *where)
                 x = attend(q, keys, values).flatten(1) @ out.T

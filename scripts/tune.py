@@ -34,9 +34,22 @@ from tir_kernels.tuning import ROW_TILES, Tuning
 
 MAX_DIFFERENCE = 0.05  # from the first candidate's results, which rounding alone stays well within
 MIN_GAIN = 0.003  # less is noise
-GPU_BATCHES = [[1024], [32768], [4096] * 8, [3000] * 20, [1024] * 64, [4096] * 64, [*range(900, 1156)], [256] * 63 + [32768]]
+GPU_BATCHES = [
+    [1024],
+    [32768],
+    [4096] * 8,
+    [3000] * 20,
+    [1024] * 64,
+    [4096] * 64,
+    [*range(900, 1156)],
+    [256] * 63 + [32768],
+]
 CPU_BATCHES = [[512], [4096], [256] * 8]
-SPLITTINGS = {"item_keys": (112, 240, 368), "min_keys": (64, 128, 256), "wave_keys": (512, 768, 1024, 2048)}
+SPLITTINGS = {
+    "item_keys": (112, 240, 368),
+    "min_keys": (64, 128, 256),
+    "wave_keys": (512, 768, 1024, 2048),
+}
 PRODUCTS = {"qkv": "rope_and_write", "out": "add", "gate_up": "silu_gate", "down": "add"}
 
 Measure = Callable[[Any], tuple[float, list[Any]]]
@@ -71,24 +84,36 @@ class Arguments:
 class Tuner:
     def __init__(self, args: Arguments, target: Target) -> None:
         self.args, self.target = args, target
-        self.file = {"format_version": FORMAT_VERSION, "entries": {}}
+        self.file: dict[str, Any] = {"format_version": FORMAT_VERSION, "entries": {}}
         if args.output.exists():
             self.file["entries"] = read_tuning(args.output)
         self.tuning = Tuning(target.arch, self.file["entries"])
         config = read_config(SHAPES.get(args.model) or Checkpoint(args.model, None).raw_config)
         dtype, bits = precision(args.quantization.replace("auto", "q0bf16"))
-        heads, fp8 = (config.num_heads, config.num_kv_heads, config.head_dim), args.kv_cache_dtype == "fp8"
+        heads, fp8 = (
+            (config.num_heads, config.num_kv_heads, config.head_dim),
+            args.kv_cache_dtype == "fp8",
+        )
         self.spec = AttentionSpec.of(heads, args.paged_kv_cache_type, dtype, target.on_gpu, fp8)
-        matrices = {w.name: w.matrix for w in plan_weights(config, dtype, bits, target.on_gpu)}
+        matrices = {
+            w.name: w.matrix for w in plan_weights(config, dtype, bits, target.on_gpu) if w.matrix
+        }
         self.products = [(kind, matrices[f"layers.0.{name}"]) for name, kind in PRODUCTS.items()]
         self.products.append(("logits", matrices.get("head", matrices["embedding"])))
 
         kernels = args.kernels
-        self.lists = {"decode": self._variants(Slot("decode", self.spec), "decode" in kernels and target.on_gpu)}
+        self.lists = {
+            "decode": self._variants(
+                Slot("decode", self.spec), "decode" in kernels and target.on_gpu
+            )
+        }
         if "prefill" in kernels and target.on_gpu:
             self.lists["prefill"] = self._variants(Slot("prefill", self.spec), True)
         self.layers = {
-            rows: [self._variants(Slot(kind, self.spec, matrix, rows), True) for kind, matrix in self.products]
+            rows: [
+                self._variants(Slot(kind, self.spec, matrix, rows), True)
+                for kind, matrix in self.products
+            ]
             for rows in (args.rows if target.on_gpu else ROW_TILES[:1])
             if "linear" in kernels
         }
@@ -122,7 +147,9 @@ class Tuner:
             batch = Attention(self.device, self.spec, [2048] * 4, 2048)
             self._pick(
                 {c: c.entries for c in self.lists["prefill"]},
-                lambda one: batch.run(self.device, self.open(one), self.tuning.splitting(self.spec)),
+                lambda one: batch.run(
+                    self.device, self.open(one), self.tuning.splitting(self.spec)
+                ),
             )
         if self.layers:
             work = Layers(self.device, [matrix for _, matrix in self.products])
@@ -137,7 +164,10 @@ class Tuner:
             results = [result.astype(np.float32) for result in results]
             expected = expected or results
             difference = np.max(
-                [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(results, expected, strict=True)]
+                [
+                    np.linalg.norm(a - b) / np.linalg.norm(b)
+                    for a, b in zip(results, expected, strict=True)
+                ]
             )
             knobs = {name: value for fields in entries.values() for name, value in fields.items()}
             self.report.add(key=next(iter(entries)), **knobs, us=1e6 * elapsed)
@@ -158,12 +188,12 @@ class Tuner:
 
         def measure(option: tuple[Candidate, Splitting]) -> tuple[float, list[Any]]:
             runs = [batch.run(self.device, self.open(option[0]), option[1]) for batch in batches]
-            if os.environ.get("DETAIL"): print(*(f"{1e6*s:.1f}" for s, _ in runs), end="  ")
             return statistics.geometric_mean(s for s, _ in runs), [x for _, (x,) in runs]
 
         def pick(tiles: Sequence[Candidate], splittings: Sequence[Splitting]) -> Any:
             options = {
-                (tile, splitting): {key: asdict(splitting)} | (tile.entries if self.target.on_gpu else {})
+                (tile, splitting): {key: asdict(splitting)}
+                | (tile.entries if self.target.on_gpu else {})
                 for tile in tiles
                 for splitting in splittings
             }
@@ -175,7 +205,9 @@ class Tuner:
             _, best = pick([tile], [best, *(replace(best, **{name: n}) for n in values)])
         return tile
 
-    def _tune_products(self, work: Layers, rows: int, lists: list[list[Candidate]], decode: Any) -> None:
+    def _tune_products(
+        self, work: Layers, rows: int, lists: list[list[Candidate]], decode: Any
+    ) -> None:
         """One product at a time, and then all again, since each one's neighbours have changed."""
         chosen = [variants[0] for variants in lists]
         batch = (1 if rows == ROW_TILES[0] else rows) if self.target.on_gpu else 32

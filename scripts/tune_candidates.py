@@ -31,7 +31,7 @@ class Slot:
         """The key of its entry, and the knobs that `tuning` gives."""
         tuning = replace(tuning, used={})
         if not tuning.capability:
-            tuning.registers(self.matrix and self.matrix.bits)
+            tuning.registers(self.matrix.bits if self.matrix else None)
         elif self.matrix:
             tuning.linear(self.matrix, self.rows)
         elif self.kind == "decode":
@@ -48,14 +48,24 @@ def _linear_tiles(matrix: Matrix, rows: int, tuning: Tuning) -> Iterator[LinearT
         blocks = math.ceil(matrix.channels / channels) * splits / tuning.multiprocessors
         if blocks < (0.7 if splits < 8 else 0) or (blocks > 4 and splits > 1) or channels < rows:
             continue
-        for warp_channels, warps, stages in itertools.product((16, 32, 64), (4, 8, 16), range(2, 9)):
+        for warp_channels, warps, stages in itertools.product(
+            (16, 32, 64), (4, 8, 16), range(2, 9)
+        ):
             across = channels // warp_channels
             with contextlib.suppress(ValueError):
-                tile = LinearTile(rows, channels, depth, stages, across, max(warps // max(across, 1), 1), splits)
+                tile = LinearTile(
+                    rows, channels, depth, stages, across, max(warps // max(across, 1), 1), splits
+                )
                 stage_bytes = 2 * channels * tile.step_units(matrix)
                 enough_steps = matrix.depth >= depth * splits * min(stages, 4)
-                blocks_that_fit = max(tuning.shared_bytes() // (tile.shared_bytes(matrix) + 1024), 1)
-                if 2**12 <= stage_bytes <= 40 << 10 and enough_steps and rows * warp_channels <= 2**12:
+                blocks_that_fit = max(
+                    tuning.shared_bytes() // (tile.shared_bytes(matrix) + 1024), 1
+                )
+                if (
+                    2**12 <= stage_bytes <= 40 << 10
+                    and enough_steps
+                    and rows * warp_channels <= 2**12
+                ):
                     yield replace(tile, blocks=min(blocks_that_fit, 512 // tile.threads or 1))
 
 

@@ -1,5 +1,6 @@
 """What the tuner times: attention on a mix of batches, and whole layers of matrix products."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -40,7 +41,7 @@ def seconds(device: Device, work: Callable[[], Any]) -> float:
         for _ in range(8):
             graph.replay()
             events.append(cuda.Event(stream))
-    return min(end.seconds_since(start) for start, end in zip(events, events[1:], strict=False))
+    return min(end.seconds_since(start) for start, end in itertools.pairwise(events))
 
 
 def _tiled(device: Device, values: Any, shape: Sequence[int]) -> Tensor:
@@ -62,7 +63,9 @@ def _normal(device: Device, shape: Sequence[int], dtype: str) -> Tensor:
 class Attention:
     """A batch in shuffled pages, with as many layers as keep the caches cold."""
 
-    def __init__(self, device: Device, spec: AttentionSpec, lengths: list[int], queries: int) -> None:
+    def __init__(
+        self, device: Device, spec: AttentionSpec, lengths: list[int], queries: int
+    ) -> None:
         layout, self.kind = spec.layout, "decode" if queries == 1 else "prefill"
         counts = [math.ceil(length / layout.block_size) for length in lengths]
         tables = np.zeros((len(lengths), max(counts)), np.int32)
@@ -73,7 +76,8 @@ class Attention:
             device, [self.layers, sum(counts), layout.block_elements], layout.storage_dtype
         )
         self.lengths, self.tables, self.queries = (
-            device.upload(np.array(x, np.int32)) for x in (lengths, tables, [queries] * len(lengths))
+            device.upload(np.array(x, np.int32))
+            for x in (lengths, tables, [queries] * len(lengths))
         )
         shape = [len(lengths) * queries, spec.num_heads * spec.head_dim]
         self.q, self.out = (
@@ -84,7 +88,9 @@ class Attention:
         sizes = self.q.shape[0], *astuple(splitting)
         plan = library[f"plan_{self.kind}"](self.lengths, self.tables, self.queries, *sizes)
         attend = library[f"attend_{self.kind}"]
-        return lambda q, layer: attend(q, self.cache, layer % self.layers, self.tables, self.out, *plan)
+        return lambda q, layer: attend(
+            q, self.cache, layer % self.layers, self.tables, self.out, *plan
+        )
 
     def run(self, device: Device, library: Any, splitting: Splitting) -> tuple[float, list[Any]]:
         attend, count = self.planned(library, splitting), max(self.layers, 4)
@@ -113,7 +119,9 @@ class Layers:
     def start(self, slot: Slot, rows: int, attention: Any, splitting: Splitting) -> None:
         """Sets the batch for the runs that follow. Each sequence has 128 tokens, to save time."""
         device, spec = self.device, slot.spec
-        self.batch = Attention(device, spec, [1024 if rows == 1 and device.on_gpu else 128] * rows, 1)
+        self.batch = Attention(
+            device, spec, [1024 if rows == 1 and device.on_gpu else 128] * rows, 1
+        )
         self.attend = self.batch.planned(attention, splitting)
         self.initial = _rng.standard_normal((rows, self.gains.shape[0]), np.float32)
         self.residual = device.upload(self.initial)

@@ -21,7 +21,9 @@ def copy_blocks(layout: CacheLayout, on_gpu: bool) -> PrimFunc:
     @T.prim_func
     def copy_blocks(cache_: T.handle, pairs_: T.handle) -> None:
         layers, blocks, num_pairs = T.int64(), T.int64(), T.int64()
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
+        cache = T.match_buffer(
+            cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
+        )
         pairs = T.match_buffer(pairs_, (num_pairs, 2), "int32")
         if on_gpu:
             T.device_entry()

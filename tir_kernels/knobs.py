@@ -115,7 +115,9 @@ class LinearTile:
     def weight_stride(self, matrix: Matrix) -> int:
         """Of quantized weights in shared memory. An odd number of groups avoids bank conflicts."""
         group = GROUP // matrix.fields
-        return (math.ceil(self.step_units(matrix) / group) | 1) * group if matrix.bits else self.depth
+        return (
+            (math.ceil(self.step_units(matrix) / group) | 1) * group if matrix.bits else self.depth
+        )
 
     def shared_bytes(self, matrix: Matrix) -> int:
         stage = 2 * (self.channels * self.weight_stride(matrix) + self.rows * self.depth)

@@ -65,11 +65,18 @@ class AttentionSpec:
 
     @classmethod
     def of(
-        cls, heads: tuple[int, int, int], cache_type: str, dtype: str, on_gpu: bool, fp8: bool = False
+        cls,
+        heads: tuple[int, int, int],
+        cache_type: str,
+        dtype: str,
+        on_gpu: bool,
+        fp8: bool = False,
     ) -> "AttentionSpec":
         """`heads` has the numbers of query and KV heads, and their size."""
         key_lanes = 1 if on_gpu else RUN
-        return cls(heads[0], CacheLayout(BLOCK_SIZES[cache_type], *heads[1:], dtype, key_lanes, fp8))
+        return cls(
+            heads[0], CacheLayout(BLOCK_SIZES[cache_type], *heads[1:], dtype, key_lanes, fp8)
+        )
 
     @property
     def num_kv_heads(self) -> int:

@@ -84,13 +84,22 @@ class Shares:
     several waves, of which the faster ones take more.
     """
 
-    def __init__(self, length: Expr, wave: Expr, min_keys: Expr, wave_keys: Expr, most: Expr) -> None:
+    def __init__(
+        self, length: Expr, wave: Expr, min_keys: Expr, wave_keys: Expr, most: Expr
+    ) -> None:
         self.length, self.min_runs = T.Bind(T.max(length, 1)), T.Bind(T.ceildiv(min_keys, RUN))
         waves = T.max(T.truncdiv(self.length, wave * T.ceildiv(wave_keys, RUN)), 1)
-        self.count = T.Bind(T.min(_divide_up(self.length, self.min_runs), T.min(waves * wave, most)))
-        # Later waves even out the work, so then a split would cost more than it gains.
-        whole = T.Select(self.count > wave, T.truncdiv(3 * self.length, 2 * self.count), 0)
-        self.whole_runs = T.Bind(T.max(self.min_runs, whole))
+        self.count = T.Bind(
+            T.min(_divide_up(self.length, self.min_runs), T.min(waves * wave, most))
+        )
+        self.wave = wave
+
+    def keeps_whole(self, runs: Expr, cost: Expr) -> Expr:
+        """A split is not worth its merge for a sequence that is short, or is about one share."""
+        share = T.truncdiv(self.length, self.count)
+        evens_out = T.And(self.count >= 4 * self.wave, 2 * cost <= 3 * share)  # over the waves
+        fits = T.And(16 * cost >= 15 * share, 16 * cost <= 17 * share)
+        return T.Or(runs <= self.min_runs, T.Or(evens_out, fits))
 
     def worker(self, run: Expr) -> Expr:
         return T.min(T.int32(T.truncdiv(T.int64(run) * self.count, self.length)), self.count - 1)
@@ -103,7 +112,9 @@ class Shares:
 class Work:
     """What one sequence adds to the lists."""
 
-    def __init__(self, length: Expr, queries: Expr, tile_queries: int, window: int | None, item_runs: Expr) -> None:
+    def __init__(
+        self, length: Expr, queries: Expr, tile_queries: int, window: int | None, item_runs: Expr
+    ) -> None:
         self.length, self.queries = T.Bind(length), T.Bind(queries)
         self.tile_queries, self.window = tile_queries, window
         is_long = self.queries > MAX_DECODE_QUERIES
@@ -136,9 +147,11 @@ class Work:
     def write_decode(
         self, items: Buffer, starts: Buffer, shares: Shares, run: Expr, seq: Expr, first_token: Expr
     ) -> None:
-        """Its runs start at `run`. A short context takes one pass, even across a cut."""
+        """Its runs start at `run`."""
         first: T.let = shares.worker(run)
-        is_split = T.meta_var(T.And(self.decodes, self.num_runs > shares.whole_runs))
+        is_split = T.meta_var(
+            T.And(self.decodes, T.Not(shares.keeps_whole(self.num_runs, self.cost)))
+        )
         splits: T.let = T.Select(is_split, shares.worker(run + self.num_runs - 1) - first + 1, 1)
         start: T.int32 = self.oldest
         for split in range(shares.worker(run + self.cost) - first + 1):

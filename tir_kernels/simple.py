@@ -84,7 +84,9 @@ def fill_dummy(like: Matrix) -> PrimFunc:
         if not like.bits:
             return (DUMMY_STD * _normal(seed, i)).astype(like.dtype)
         unit = sum(field(i, number) for number in range(like.fields))
-        return tirx.Select(i % like.block_units < like.field_units, unit, int(scale)).astype("uint16")
+        return tirx.Select(i % like.block_units < like.field_units, unit, int(scale)).astype(
+            "uint16"
+        )
 
     return _elementwise([seed, te.compute((_size("n"),), element, name="normal")], like.on_gpu)
 
@@ -93,7 +95,10 @@ def _weight(matrix: Matrix, table: te.Tensor, channel: Expr, i: Expr) -> Expr:
     if not matrix.bits:
         stored = table[channel, i] if matrix.on_gpu else table[channel // PANEL, i, channel % PANEL]
         return stored.astype("float32")
-    block, (unit, field) = (channel // matrix.panel, i // matrix.block_depth), matrix.locate(channel, i)
+    block, (unit, field) = (
+        (channel // matrix.panel, i // matrix.block_depth),
+        matrix.locate(channel, i),
+    )
     raised = table[*block, unit].astype("int32") << (32 - matrix.bits * (field + 1)).astype("int32")
     scale = table[*block, matrix.scale_unit(channel, i)]
     if matrix.scale_dtype == "float16":

@@ -58,7 +58,9 @@ class Team:
         T.buffer_store(register, self.spread(value), [whole])
         return register, whole
 
-    def each(self, count: Expr, load: Callable[[Expr], Expr], use: Callable[[Expr, Expr], None]) -> None:
+    def each(
+        self, count: Expr, load: Callable[[Expr], Expr], use: Callable[[Expr, Expr], None]
+    ) -> None:
         """Calls `use(step, load(step))` for `count` steps."""
         if not self.on_gpu:
             with T.serial(0, count) as step:

@@ -107,7 +107,9 @@ class Tuning:
     def splitting(self, spec: AttentionSpec) -> Splitting:
         # A multiple of 128 puts the cuts between the sequences of an even batch.
         tasks = self._decode_blocks(spec) * self.multiprocessors
-        default = Splitting(tasks // 128 * 128, 64, 1024, 368) if self.capability else _CPU_SPLITTING
+        default = (
+            Splitting(tasks // 128 * 128, 64, 1024, 368) if self.capability else _CPU_SPLITTING
+        )
         return self._choose(f"splitting/{self._shape(spec)}", default, Splitting.check)
 
     def decode(self, spec: AttentionSpec, max_queries: int) -> Tile:
@@ -144,31 +146,45 @@ class Tuning:
         return self._choose(name, self._linear_by_rule(matrix, rows), check)
 
     def _linear_by_rule(self, matrix: Matrix, rows: int) -> LinearTile:
-        """Every block reads all the rows, so more rows need fewer and wider blocks."""
-        count, can_split = self.multiprocessors, self.capability >= 90
-        channels, depth = matrix.channels, matrix.depth
-        # With no more blocks than multiprocessors, each takes a whole one's shared memory, because
-        # one that got two would hold up the rest.
-        if rows <= 8 or (rows <= 32 and not matrix.bits and channels <= 64 * count):
-            splits = 2 if can_split and channels <= 16 * count and depth >= 2048 else 1
-            if channels * splits <= 32 * count:
-                tile = LinearTile(rows, 32, (512 if rows <= 8 else 256) * (2 if matrix.bits == 4 else 1), 8, 1, 8, splits)
-            else:
-                blocks = 3 if matrix.bits == 4 and channels > 64 * count else 2
-                deep = matrix.bits == 4 or (matrix.bits and channels <= 64 * count)
-                tile = LinearTile(rows, 32, 512 if deep else 256, 5, 1, 8, 1, blocks)
-        else:
-            splits = 2 if can_split and channels <= 32 * count and depth >= 1024 else 1
-            across, blocks = math.ceil(channels * splits / count / 32), 1
-            if across > 8:
-                across, blocks = 4, 2
-            step = 256 if matrix.bits else 128
-            along = min(step // 32, 4 if across <= 3 else 2 if across == 4 or matrix.bits else 1)
-            tile = LinearTile(rows, 32 * across, step, 6, across, along, splits, blocks)
-        while tile.depth > 256 and (tile.depth > depth or replace(tile, stages=3).shared_bytes(matrix) > self.shared_bytes()):
+        """Every block reads all the rows, so more rows need fewer and wider blocks.
+
+        Where there are no more blocks than multiprocessors, each takes a whole one's shared
+        memory, because one that got two would hold up the rest.
+        """
+        is_narrow = matrix.channels <= 64 * self.multiprocessors and not matrix.bits
+        tile = (self._thin_tile if rows <= (32 if is_narrow else 8) else self._wide_tile)(
+            matrix, rows
+        )
+
+        def fits(stages: int, blocks: int = 1) -> bool:
+            return replace(tile, stages=stages).shared_bytes(matrix) <= self.shared_bytes(blocks)
+
+        while tile.depth > 256 and (tile.depth > matrix.depth or not fits(stages=3)):
             tile = replace(tile, depth=tile.depth // 2)
-        while tile.stages > 2 and tile.shared_bytes(matrix) > self.shared_bytes(tile.blocks):
+        while tile.stages > 2 and not fits(tile.stages, tile.blocks):
             tile = replace(tile, stages=tile.stages - 1)
-        while tile.shared_bytes(matrix) > self.shared_bytes():
+        while not fits(tile.stages):
             tile = replace(tile, channels=tile.channels - 32, channel_warps=tile.channel_warps - 1)
         return tile
+
+    def _splits(self, matrix: Matrix, channels: int) -> int:
+        """Two, if tiles of this many channels would leave half the machine idle."""
+        is_idle = 2 * matrix.channels <= channels * self.multiprocessors
+        return 2 if is_idle and self.capability >= 90 and matrix.depth >= 1024 else 1
+
+    def _thin_tile(self, matrix: Matrix, rows: int) -> LinearTile:
+        splits = self._splits(matrix, 32)
+        waves = matrix.channels * splits / 32 / self.multiprocessors
+        if waves <= 1:
+            depth = 1024 if matrix.bits == 4 else 512 if rows <= 8 else 256
+            return LinearTile(rows, 32, depth, 8, 1, 8, splits)
+        depth = 512 if matrix.bits == 4 or (matrix.bits and waves <= 2) else 256
+        return LinearTile(
+            rows, 32, depth, 5, 1, 8, blocks=3 if matrix.bits == 4 and waves > 2 else 2
+        )
+
+    def _wide_tile(self, matrix: Matrix, rows: int) -> LinearTile:
+        splits = self._splits(matrix, 64)
+        across = min(math.ceil(matrix.channels * splits / self.multiprocessors / 32), 8)
+        along = 4 if across <= 3 else 2 if across == 4 else 1
+        return LinearTile(rows, 32 * across, 256 if matrix.bits else 128, 6, across, along, splits)

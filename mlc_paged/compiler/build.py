@@ -114,7 +114,10 @@ def code_key() -> str:
         for name in ("tir_kernels", "relax_models", "mlc_paged.compiler")
     ]
     sources = [
-        path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".cc", ".json")
+        path
+        for root in roots
+        for path in sorted(root.rglob("*"))
+        if path.suffix in (".py", ".cc", ".json")
     ]
     return digest(b"".join(path.read_bytes() for path in sources))
 

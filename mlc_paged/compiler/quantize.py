@@ -63,7 +63,9 @@ def balance(sources: Iterable[Iterable[Array]]) -> Array:
 def store(matrix: Matrix, out: Array, panels: Array, lanes: Array, rows: Array) -> None:
     """Quantizes some rows of a matrix into these panels and lanes of `out`."""
     bits, padded = 16 // matrix.fields, matrix.num_blocks * matrix.block_depth
-    fields = out[:, :, : matrix.field_units].view(np.uint32).reshape(*out.shape[:2], -1, matrix.panel)
+    fields = (
+        out[:, :, : matrix.field_units].view(np.uint32).reshape(*out.shape[:2], -1, matrix.panel)
+    )
     all_scales = out[:, :, matrix.field_units :].reshape(*out.shape[:2], -1, matrix.panel)
     unit, field = matrix.locate(0, np.arange(2 * matrix.fields))
     shifts = (16 * unit + bits * field).astype(np.uint32)[:, None]
@@ -75,4 +77,7 @@ def store(matrix: Matrix, out: Array, panels: Array, lanes: Array, rows: Array) 
         masked = (levels.view(np.uint8) & 2**bits - 1).reshape(-1, len(shifts), len(scales))
         words = np.bitwise_or.reduce(masked << shifts, axis=1).T
         shape, place = (len(values), matrix.num_blocks, -1), (panels[part], ..., lanes[part])
-        fields[place], all_scales[place] = words.reshape(shape), scales.view(np.uint16).reshape(shape)
+        fields[place], all_scales[place] = (
+            words.reshape(shape),
+            scales.view(np.uint16).reshape(shape),
+        )

@@ -131,7 +131,10 @@ class Device:
         )
 
     def empty_together(self, specs: Sequence[tuple[Sequence[int], str]]) -> list[Tensor]:
-        """Tensors of these shapes and dtypes. On the CPU they share huge pages, which read faster."""
+        """Tensors of these shapes and dtypes.
+
+        On the CPU they share huge pages, which read faster.
+        """
         if self.on_gpu:
             return [self.empty(*spec) for spec in specs]
         sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in specs]
@@ -139,7 +142,9 @@ class Device:
         arena = self.empty([total], "uint8")
         page = ctypes.c_void_p(arena.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
         ctypes.CDLL(None).madvise(page, ctypes.c_size_t(total), mmap.MADV_HUGEPAGE)
-        return [view(arena, shape, at, dtype) for at, (shape, dtype) in zip(starts, specs, strict=True)]
+        return [
+            view(arena, shape, at, dtype) for at, (shape, dtype) in zip(starts, specs, strict=True)
+        ]
 
     def upload(self, array: NDArray[Any]) -> Tensor:
         return write(self.empty(array.shape, array.dtype.name), array)

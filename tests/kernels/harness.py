@@ -24,7 +24,10 @@ class Shape:
     fp8: bool = False
 
     def __str__(self):
-        return f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}-{self.window}" + "-fp8" * self.fp8
+        return (
+            f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}-{self.window}"
+            + "-fp8" * self.fp8
+        )
 
 
 def reference(q, k, v, window=None):
@@ -64,7 +67,10 @@ class Layer:
     def __init__(self, device, path, layout, shape):
         self.device, self.layout, self.shape = device, layout, shape
         self.library = device.open_library(path)
-        self.block_size, self.cache_dtype = layout.block_size, "float8_e4m3fn" if shape.fp8 else shape.dtype
+        self.block_size, self.cache_dtype = (
+            layout.block_size,
+            "float8_e4m3fn" if shape.fp8 else shape.dtype,
+        )
         self.activation_dtype = shape.dtype if device.on_gpu else "float32"
         self.tolerance = TOLERANCES[self.activation_dtype]
         self.rng = np.random.default_rng(0)
@@ -88,7 +94,9 @@ class Layer:
 
     def new_cache(self, num_blocks, fill=np.nan):
         return self.device.upload(
-            np.full((LAYERS, num_blocks, self.layout.block_elements), fill, self.cache_dtype).view(self.layout.storage_dtype)
+            np.full((LAYERS, num_blocks, self.layout.block_elements), fill, self.cache_dtype).view(
+                self.layout.storage_dtype
+            )
         )
 
     def write(self, cache, slots, k, v, q=None, positions=None, frequencies=None):
@@ -138,11 +146,27 @@ class Layer:
         return cache, tables
 
     def attend_stored(
-        self, kind, q, seq_lens, query_lens, cache, tables, num_tasks=64, min_keys=256, wave_keys=128
+        self,
+        kind,
+        q,
+        seq_lens,
+        query_lens,
+        cache,
+        tables,
+        num_tasks=64,
+        min_keys=256,
+        wave_keys=128,
     ):
         tables = self.ints(tables)
         plan = self.library[f"plan_{kind}"](
-            self.ints(seq_lens), tables, self.ints(query_lens), len(q), num_tasks, min_keys, wave_keys, 48
+            self.ints(seq_lens),
+            tables,
+            self.ints(query_lens),
+            len(q),
+            num_tasks,
+            min_keys,
+            wave_keys,
+            48,
         )
         for part in plan:
             if part.dtype == "float32":

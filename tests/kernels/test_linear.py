@@ -168,7 +168,10 @@ def test_the_projection_rotates_and_writes_only_its_slots(products):
 
         products.assert_close(q, rotated[:, : spec.num_heads].reshape(rows, -1))
         blocks, live = read(cache).view(cache_dtype)[0].astype(np.float64), slots >= 0
-        keys, values = rotated[:, spec.num_heads : -spec.num_kv_heads], heads[:, -spec.num_kv_heads :]
+        keys, values = (
+            rotated[:, spec.num_heads : -spec.num_kv_heads],
+            heads[:, -spec.num_kv_heads :],
+        )
         for index, want in (layout.key_index, keys), (layout.value_index, values):
             stored = blocks[:, index(head, offset, dim)].reshape(20 * layout.block_size, -1)
             tolerance = 0.04 if layout.fp8 else max(TOLERANCES[layout.dtype], products.tolerance)

@@ -108,7 +108,9 @@ def test_engine_features_work_with_both(machine, compact):
     prompts = as_ids(prompts_of(5, 40, 100))
     results = plain.generate(prompts, greedy(20, logprobs=0))
     for llm in (plain, drafting):  # from cached prefixes, and by speculation
-        for result, tokens in zip(results, tokens_of(llm.generate(prompts, greedy(20))), strict=True):
+        for result, tokens in zip(
+            results, tokens_of(llm.generate(prompts, greedy(20))), strict=True
+        ):
             whole = as_ids([result.prompt_token_ids + tokens])
             scored = plain.generate(whole, greedy(1, prompt_logprobs=1))[0].prompt_logprobs[-20:]
             for token, entry in zip(tokens, scored, strict=True):
@@ -127,7 +129,9 @@ def test_dummy_weights_have_the_usual_spread(compact):
     model = CompiledModel(compact, load_format="dummy")
     for fields, tensor in zip(model.manifest.recipe.weight_plan, model.weights, strict=True):
         if fields["matrix"]:
-            for values in reference.stored_weights(WeightSpec.from_json(fields), read(tensor)).values():
+            for values in reference.stored_weights(
+                WeightSpec.from_json(fields), read(tensor)
+            ).values():
                 assert values.std() == pytest.approx(0.02, rel=0.05)
                 assert abs(values.mean()) < 1e-3
 

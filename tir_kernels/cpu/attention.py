@@ -20,9 +20,9 @@ from tir_kernels.cpu.vectors import (
     splat,
 )
 from tir_kernels.fp8 import from_cache
+from tir_kernels.knobs import CpuTile
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
-from tir_kernels.knobs import CpuTile
 
 TILE_QUERIES = MAX_DECODE_QUERIES
 TILE_RUNS = 4
@@ -257,7 +257,9 @@ def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
             T.int64(),
         )
         q = T.match_buffer(q_, (tokens, spec.num_heads * spec.head_dim), "float32")
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
+        cache = T.match_buffer(
+            cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
+        )
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         partials = T.match_buffer(
@@ -285,7 +287,9 @@ def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
                             task.start(q)
                             for first_key in range(item.key_start, item.key_end, TILE_KEYS):
                                 task.attend(tables, first_key)
-                            task.finish(partials, item.first_partial(index - item.seq) + item.split, out)
+                            task.finish(
+                                partials, item.first_partial(index - item.seq) + item.split, out
+                            )
                         turn += 1
         if most_splits > 1:
             for thread in T.parallel(threads):

@@ -78,8 +78,8 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
             if block >= 0:
                 for i in range(0, dim, width):
                     value: T.let = qkv[token, lanes((heads + kv_heads + head) * dim + i, width)]
-                    cache[layer, block, lanes(layout.value_index(head, offset, i), width)] = to_cache(
-                        layout, value
+                    cache[layer, block, lanes(layout.value_index(head, offset, i), width)] = (
+                        to_cache(layout, value)
                     )
                 if places[token, IN_WHOLE_RUN] == 0:
                     rotate(inputs, token, heads + head, keys, 0, 0)

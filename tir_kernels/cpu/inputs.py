@@ -91,7 +91,9 @@ def prepare(depth: int, bits: int | None, norm_eps: float | None) -> PrimFunc:
         out = T.match_buffer(out_, (rows, out_width), out_dtype)
         scales = T.match_buffer(scales_, (rows, groups, 2), "float32")
         parallel_if(
-            rows * depth > SERIAL_ELEMENTS, rows, lambda row: prepare_row(x, gains, out, scales, row)
+            rows * depth > SERIAL_ELEMENTS,
+            rows,
+            lambda row: prepare_row(x, gains, out, scales, row),
         )
 
     return with_optional(prepare, gains=norm_eps is not None, scales=bits is not None)

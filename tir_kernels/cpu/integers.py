@@ -32,15 +32,19 @@ def input_bits(matrix: Matrix, arch: str) -> int | None:
 class IntegerTile:
     """acc[row, part] += x[row] · weight[panel + part], as `multiply_tile` does for floats."""
 
-    def __init__(self, matrix: Matrix, arch: str, x: Buffer, scales: Buffer, weight: Buffer) -> None:
+    def __init__(
+        self, matrix: Matrix, arch: str, x: Buffer, scales: Buffer, weight: Buffer
+    ) -> None:
         self.matrix, self.x, self.scales, self.weight = matrix, x, scales, weight
-        self.count, self.of_words, self.of_bytes = _X86.get(arch, (4, None, None))
+        self.count, self.of_words, self.of_bytes = _X86.get(arch, (4, "", ""))
         self.vectors, self.in_bytes = PANEL // self.count, input_bits(matrix, arch) == 8
         self.per_lane = 4 if self.in_bytes else 2
         # A group's products of bytes and nibbles fit 16 bits: 8 × 2 × 127 × 15.
-        self.sum_dtype, self.sum_lanes = ("int16", 2 * self.count) if self.in_bytes else ("int32", self.count)
+        self.sum_dtype, self.sum_lanes = (
+            ("int16", 2 * self.count) if self.in_bytes else ("int32", self.count)
+        )
 
-    def _x86(self, name: str | None, bits: int, a: Expr, b: Expr) -> Expr:
+    def _x86(self, name: str, bits: int, a: Expr, b: Expr) -> Expr:
         count = 32 * self.count // bits
         operands = (T.reinterpret(f"int{bits}x{count}", vector) for vector in (a, b))
         return T.call_llvm_pure_intrin(f"int{2 * bits}x{count // 2}", f"llvm.x86.{name}", *operands)
@@ -87,7 +91,9 @@ class IntegerTile:
         rows, columns = T.meta_var([int(extent) for extent in sums.ty.shape][:2])
         weights = T.alloc_local((columns, self.count), "int32")
         for i in T.unroll(columns):
-            weights[i, whole] = self._weights(panel + i // self.vectors, group, word, field, i % self.vectors)
+            weights[i, whole] = self._weights(
+                panel + i // self.vectors, group, word, field, i % self.vectors
+            )
         start: T.let = group * GROUP + 2 * self.matrix.fields * word + self.per_lane * field
         for row in T.unroll(rows):
             if row < height:
@@ -97,13 +103,17 @@ class IntegerTile:
 
     @T.inline
     def multiply(self, acc: Buffer, first_row: Expr, height: Expr, panel: Expr) -> None:
-        matrix, vectors, words = T.meta_var((self.matrix, self.vectors, GROUP // 2 // self.matrix.fields))
+        matrix, vectors, words = T.meta_var(
+            (self.matrix, self.vectors, GROUP // 2 // self.matrix.fields)
+        )
         rows, columns = T.meta_var((int(acc.ty.shape[0]), int(acc.ty.shape[1]) * vectors))
         fields, of_sums = T.meta_var((2 * matrix.fields // self.per_lane, lanes(0, self.sum_lanes)))
         for group in range(matrix.num_blocks):
             sums = T.alloc_local((rows, columns, self.sum_lanes), self.sum_dtype)
             for i in T.unroll(rows * columns):
-                sums[i // columns, i % columns, of_sums] = T.broadcast(T.cast(0, self.sum_dtype), self.sum_lanes)
+                sums[i // columns, i % columns, of_sums] = T.broadcast(
+                    T.cast(0, self.sum_dtype), self.sum_lanes
+                )
             for word in range(words):
                 ahead: T.let = PREFETCH_BYTES // 2 + word * (matrix.block_units // words)
                 for part in T.unroll(columns // vectors):
@@ -119,5 +129,7 @@ class IntegerTile:
                 place = T.meta_var(lanes(i % vectors * self.count, self.count))
                 for row in T.unroll(rows):
                     if row < height:
-                        total = T.meta_var(self._total(sums[row, i, of_sums], first_row + row, group))
+                        total = T.meta_var(
+                            self._total(sums[row, i, of_sums], first_row + row, group)
+                        )
                         acc[row, i // vectors, place] += total * scales

@@ -10,12 +10,12 @@ from typing import Literal
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
+from tir_kernels.cpu.inputs import prepared_shapes
+from tir_kernels.cpu.integers import IntegerTile, input_bits
 from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, own_function, prefetch
-from tir_kernels.signature import with_optional
 from tir_kernels.knobs import CpuTile
 from tir_kernels.matrix import PANEL, Matrix
-from tir_kernels.cpu.integers import IntegerTile, input_bits
-from tir_kernels.cpu.inputs import prepared_shapes
+from tir_kernels.signature import with_optional
 
 Epilogue = Literal["store", "add", "silu_gate"]
 
@@ -86,14 +86,18 @@ def linear(
                     lambda k, part: load(weight, 2 * task + half + part, k),
                 )
             else:
-                IntegerTile(matrix, arch, *operands).multiply(acc, first_row, height, 2 * task + half)
+                IntegerTile(matrix, arch, *operands).multiply(
+                    acc, first_row, height, 2 * task + half
+                )
             for row in T.unroll(tile_rows):
                 if row < height:
                     for part in T.unroll(parts):
                         result[row, half + part, whole] = acc[row, part, whole]
 
     @T.prim_func
-    def linear(x_: T.handle, scales_: T.handle, weight_: T.handle, bias_: T.handle, out_: T.handle) -> None:
+    def linear(
+        x_: T.handle, scales_: T.handle, weight_: T.handle, bias_: T.handle, out_: T.handle
+    ) -> None:
         rows = T.int64()
         x = T.match_buffer(x_, (rows, x_width), x_dtype)
         scales = T.match_buffer(scales_, (rows, matrix.num_blocks, 2), "float32")
@@ -114,7 +118,9 @@ def linear(
                             if height * 2 < tile_rows * tile_panels:
                                 multiply((x, scales, weight), result, first, height, task, 2)
                             else:
-                                multiply((x, scales, weight), result, first, height, task, tile_panels)
+                                multiply(
+                                    (x, scales, weight), result, first, height, task, tile_panels
+                                )
                     for row in range(count):
                         if has_bias:
                             add_bias(bias, result, row, task)

@@ -38,7 +38,9 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
         norms = T.match_buffer(norms_, (2 * dim,), "float32")
         rotations = T.match_buffer(rotations_, (tokens, dim), "float32")
         places = T.match_buffer(places_, (tokens, 3), "int32")
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
+        cache = T.match_buffer(
+            cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
+        )
         q = T.match_buffer(q_, (tokens, spec.num_heads * dim), dtype)
         T.device_entry()
         task = T.cta_id([T.int32(T.ceildiv(tokens, RUN)) * all_heads])
@@ -97,7 +99,9 @@ def rope_and_write(spec: AttentionSpec, norm_eps: float | None) -> PrimFunc:
                     )
                     if layout.fp8:
                         for i in T.unroll(CHUNK):
-                            cache[layer, block, index + 2 * i] = to_cache(layout, T.float32(x[side, i]))
+                            cache[layer, block, index + 2 * i] = to_cache(
+                                layout, T.float32(x[side, i])
+                            )
                     else:
                         for i in T.vectorized(CHUNK):
                             cache[layer, block, index // CHUNK * CHUNK + i] = x[side, i]

@@ -1,9 +1,9 @@
 """Split-KV attention for sequences with 1 to 16 new tokens, merged without a second launch.
 
-A block takes one worker's items, for one KV head. It needs a warp for each 16 rows, and the warps left over
-share out the runs of each tile, so one query and many queries both keep the whole block working on
-a single read of K and V. The warps' results merge in shared memory. Those of a split sequence then
-go to scratch, and the block that arrives last merges them.
+A block takes one worker's items, for one KV head. It needs a warp for each 16 rows, and the warps
+left over share out the runs of each tile, so one query and many queries both keep the whole block
+working on a single read of K and V. The warps' results merge in shared memory. Those of a split
+sequence then go to scratch, and the block that arrives last merges them.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from tvm.tirx import Buffer, Expr, PrimFunc
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.ptx import exp2, pack
 from tir_kernels.cuda.tiles import Pipeline, WarpSoftmax, reciprocal
+from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
-from tir_kernels.knobs import WARP_ROWS, Tile
 
 LANES = 4  # floats in a load
 LOADS_IN_FLIGHT = 16
@@ -171,7 +171,9 @@ class Task:
                 self.merge.store(out, self.item, self.kv_head, self.first_row + row, column)
             else:
                 slot: T.let = self.item.first_partial(worker) + self.item.split
-                self.merge.store_partial(partials, [slot, self.kv_head, self.first_row + row], column)
+                self.merge.store_partial(
+                    partials, [slot, self.kv_head, self.first_row + row], column
+                )
         T.cuda.cta_sync()
 
     @T.inline
@@ -195,7 +197,9 @@ class Task:
                     LOADS_IN_FLIGHT // self.merge.vectors,
                     "ld.global.cg",
                     column,
-                    lambda part, i: partials.ptr_to([first + part, kv_head, self.first_row + row, i]),
+                    lambda part, i: partials.ptr_to(
+                        [first + part, kv_head, self.first_row + row, i]
+                    ),
                 )
                 self.merge.store(out, item, kv_head, self.first_row + row, column)
 
@@ -203,6 +207,7 @@ class Task:
 def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> PrimFunc:
     """`arrivals` has a zero for each partial, KV head and row tile, and is left that way."""
     layout, dtype, kv_heads, dim = spec.layout, spec.layout.dtype, spec.num_kv_heads, spec.head_dim
+    min_blocks = 3 if tile.warps <= 4 and dim <= 128 else 1
     vectors = 4 if many_queries else 1  # so that the merge of several queries is still one pass
     block_rows, width = WARP_ROWS * tile.warps, spec.num_heads * dim
 
@@ -222,7 +227,9 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
         table_width, num_items, num_starts = T.int64(), T.int64(), T.int64()
         num_partials, max_rows, num_counters = T.int64(), T.int64(), T.int64()
         q = T.match_buffer(q_, (tokens, width), dtype)
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
+        cache = T.match_buffer(
+            cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
+        )
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         starts = T.match_buffer(starts_, (num_starts,), "int32")
@@ -232,6 +239,7 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
         arrivals = T.match_buffer(arrivals_, (num_counters,), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
         T.device_entry()
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": min_blocks})
         number, row_tile = T.cta_id(
             [T.int32(num_starts - 1) * kv_heads, T.int32(T.ceildiv(max_rows, block_rows))]
         )

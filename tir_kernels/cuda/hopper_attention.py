@@ -11,9 +11,9 @@ from tir_kernels.cuda import ptx
 from tir_kernels.cuda.prefill_attention import needs_mask, store_rows
 from tir_kernels.cuda.ptx import CHUNK
 from tir_kernels.cuda.tiles import WarpSoftmax
+from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, Item
-from tir_kernels.knobs import WARP_ROWS, Tile
 
 WARPGROUP = 128  # threads
 COLUMNS = 64  # 128 bytes: the width within which the copy engine swizzles
@@ -66,13 +66,20 @@ class Stages:
     def _steps(self, start: Expr, rows: int) -> list[Expr]:
         """Descriptors for each 16 dims of queries or keys."""
         first, dims = self._descriptor(start), range(0, self.layout.head_dim, 16)
-        return [first + T.uint64((i // COLUMNS * rows * COLUMNS + i % COLUMNS) // CHUNK) for i in dims]
+        return [
+            first + T.uint64((i // COLUMNS * rows * COLUMNS + i % COLUMNS) // CHUNK) for i in dims
+        ]
 
     def score(self, warp: WarpSoftmax, index: Expr, thread: Expr) -> None:
         own = self.queries.ptr_to([0, thread // WARPGROUP * 4 * WARP_ROWS, 0])
         queries = self._steps(own, self.tile.warps * WARP_ROWS)
-        keys = self._steps(self.data.ptr_to([index % self.tile.stages, KEYS, 0, 0, 0]), self.tile.keys)
-        steps = [[*pair, T.bool(i > 0), 1, 1, 0, 0] for i, pair in enumerate(zip(queries, keys, strict=True))]
+        keys = self._steps(
+            self.data.ptr_to([index % self.tile.stages, KEYS, 0, 0, 0]), self.tile.keys
+        )
+        steps = [
+            [*pair, T.bool(i > 0), 1, 1, 0, 0]
+            for i, pair in enumerate(zip(queries, keys, strict=True))
+        ]
         _multiply(warp.dtype, warp.scores, steps)
 
     def accumulate(self, warp: WarpSoftmax, index: Expr) -> None:
@@ -140,7 +147,9 @@ class Stages:
             key: T.let = live // RUN * RUN + thread % WARPGROUP // 8
             if key >= live:
                 for part in T.unroll(self.slices):
-                    place = T.meta_var([index % self.tile.stages, VALUES, part, key, thread % 8 * 8])
+                    place = T.meta_var(
+                        [index % self.tile.stages, VALUES, part, key, thread % 8 * 8]
+                    )
                     T.ptx["st.shared.v4.b32"](self.data.ptr_to(place), *[T.uint32(0)] * 4)
             T.ptx.fence.proxy.async_.shared__cta()
             T.cuda.warpgroup_sync(1 + thread // WARPGROUP)
@@ -194,7 +203,9 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
                 T.ptx["setmaxnreg.dec.sync.aligned.u32"](few)
                 if thread < consumers + 32:
                     first_block: T.let = T.int32(layer * blocks)
-                    stages.produce(T.address_of(cache_map), first_block, tables, kv_head, thread % 32)
+                    stages.produce(
+                        T.address_of(cache_map), first_block, tables, kv_head, thread % 32
+                    )
             else:
                 T.ptx["setmaxnreg.inc.sync.aligned.u32"](many)
                 warp.start(q, item, kv_head, first_row)

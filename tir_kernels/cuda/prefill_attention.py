@@ -5,9 +5,9 @@ from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cuda.ptx import pack
 from tir_kernels.cuda.tiles import Pipeline, WarpSoftmax, reciprocal
+from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, Item
-from tir_kernels.knobs import WARP_ROWS, Tile
 
 
 def tile_queries(spec: AttentionSpec, tile: Tile) -> int:
@@ -54,7 +54,9 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         tokens, layers, blocks = T.int64(), T.int64(), T.int64()
         seqs, table_width, num_items = T.int64(), T.int64(), T.int64()
         q = T.match_buffer(q_, (tokens, width), dtype)
-        cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), layout.storage_dtype)
+        cache = T.match_buffer(
+            cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
+        )
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
@@ -64,7 +66,9 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         kv_head, first_row = T.meta_var((task % kv_heads, thread // 32 * WARP_ROWS))
         item = Item(items, task // kv_heads)
         pool = T.SMEMPool()
-        pipeline = Pipeline(spec, tile, pool, kv_head, thread, cache, layer, tables, read_once=False)
+        pipeline = Pipeline(
+            spec, tile, pool, kv_head, thread, cache, layer, tables, read_once=False
+        )
         pool.commit()
         warp = WarpSoftmax(spec, tile.keys // RUN, thread % 32)
         if item.num_queries > 0:

@@ -8,13 +8,13 @@ from tvm.tirx import Buffer, Expr
 
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.ptx import CHUNK, exp2, pack
+from tir_kernels.knobs import Tile, padding
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import NO_MAXIMUM, Item
-from tir_kernels.knobs import Tile, padding
 
 Corners = Sequence[Sequence[Expr]]
 
-# How far an fp8's bits move down from the top of each float, and the bits of what restores its size.
+# How far an fp8's bits move down from the top of each float, and the factor that restores its size.
 _WIDENING = {"float16": (1, 0x5C00), "bfloat16": (4, 0x7B80)}
 
 
@@ -174,7 +174,9 @@ class WarpSoftmax:
             return [[_widen(self.dtype, words[half], field) for field in (0, 1)] for half in (0, 1)]
         return [[words[half], words[half + 2]] for half in (0, 1)]
 
-    def _multiply(self, sums: Buffer, first: Expr, left: Buffer, step: Expr, right: Corners) -> None:
+    def _multiply(
+        self, sums: Buffer, first: Expr, left: Buffer, step: Expr, right: Corners
+    ) -> None:
         for half, pair in enumerate(right):
             registers = [sums[2 * first + half, i] for i in range(4)]
             T.evaluate(ptx.mma(self.dtype, registers, [left[step, i] for i in range(4)], pair))
@@ -242,7 +244,9 @@ class WarpSoftmax:
         for run in T.unroll(self.runs):
             for step in T.unroll(self.steps):
                 corners = T.meta_var(self._load(values, stage, offset + run * RUN, step, True))
-                self._multiply(self.values, step, self.weights, run, list(zip(*corners, strict=True)))
+                self._multiply(
+                    self.values, step, self.weights, run, list(zip(*corners, strict=True))
+                )
 
     @T.inline
     def finish(self) -> None:
