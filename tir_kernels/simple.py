@@ -47,7 +47,7 @@ def fill(on_gpu: bool) -> PrimFunc:
 def clear_cache(block_elements: int, dtype: str, on_gpu: bool) -> PrimFunc:
     shape = (_size("blocks"), block_elements)
     out = te.compute(shape, lambda block, i: tirx.const(0, dtype), name="clear")
-    return _elementwise([out], on_gpu, width=8 if on_gpu else 1)  # LLVM makes a memset
+    return _elementwise([out], on_gpu, width=4 if on_gpu else 1)  # LLVM makes a memset
 
 
 DUMMY_STD = 0.02
