@@ -84,15 +84,14 @@ class Shares:
     several waves, of which the faster ones take more.
     """
 
-    def __init__(
-        self, length: Expr, wave: Expr, min_keys: Expr, wave_keys: Expr, most: Expr
-    ) -> None:
-        self.length, self.min_runs = T.Bind(T.max(length, 1)), T.Bind(T.ceildiv(min_keys, RUN))
-        waves = T.max(T.truncdiv(self.length, wave * T.ceildiv(wave_keys, RUN)), 1)
-        self.count = T.Bind(
-            T.min(_divide_up(self.length, self.min_runs), T.min(waves * wave, most))
-        )
-        self.wave = wave
+    def __init__(self, length: Expr, wave: Expr, min_keys: Expr, count: Expr) -> None:
+        self.length, self.wave, self.count = T.Bind(length), wave, T.Bind(count)
+        self.min_runs = T.Bind(T.ceildiv(min_keys, RUN))
+
+    @staticmethod
+    def choose_count(length: Expr, wave: Expr, min_keys: Expr, wave_keys: Expr, most: Expr) -> Expr:
+        waves = T.max(T.truncdiv(length, wave * T.ceildiv(wave_keys, RUN)), 1)
+        return T.min(_divide_up(length, T.ceildiv(min_keys, RUN)), T.min(waves * wave, most))
 
     def keeps_whole(self, runs: Expr, cost: Expr) -> Expr:
         """A split is not worth its merge for a sequence that is short, or is about one share."""
@@ -102,7 +101,8 @@ class Shares:
         return T.Or(runs <= self.min_runs, T.Or(evens_out, fits))
 
     def worker(self, run: Expr) -> Expr:
-        return T.min(T.int32(T.truncdiv(T.int64(run) * self.count, self.length)), self.count - 1)
+        inside = T.int64(T.min(run, self.length - 1))
+        return T.int32(T.truncdiv(inside * self.count, self.length))
 
     def start(self, worker: Expr) -> Expr:
         return T.int32(T.truncdiv(T.int64(worker) * self.length + self.count - 1, self.count))
@@ -225,7 +225,14 @@ def plan_attention(tile_queries: int, window: int | None, on_gpu: bool) -> PrimF
                 cursor[kind] += T.Select(other < thread, counts[other, kind], 0)
                 total[kind] += counts[other, kind]
         limits = T.meta_var([T.int32(n) for n in (wave, min_keys, wave_keys, num_starts - 1)])
-        shares = Shares(total[runs] - item_runs, *limits)
+        length: T.let = T.max(total[runs] - item_runs, 1)
+        # It goes through memory, because ptxas 13.0 miscompiles its minima inside the loops below.
+        workers = T.alloc_buffer((1,), "int32", scope="shared" if on_gpu else "local")
+        if thread == 0:
+            workers[0] = Shares.choose_count(length, *limits)
+        if on_gpu:
+            T.cuda.cta_sync()
+        shares = Shares(length, limits[0], limits[1], workers[0])
 
         for seq in range(first, last):
             work = Work(seq_lens[seq], query_lens[seq], tile_queries, window, item_runs)

@@ -156,6 +156,7 @@ class Layer:
         num_tasks=64,
         min_keys=256,
         wave_keys=128,
+        item_keys=48,
     ):
         tables = self.ints(tables)
         plan = self.library[f"plan_{kind}"](
@@ -172,6 +173,11 @@ class Layer:
             if part.dtype == "float32":
                 write(part, np.full(part.shape, np.nan))
         self.decode_items = read(plan[0])
+        if self.device.on_gpu:  # an item in two workers' ranges would still give the right result
+            starts = read(plan[-3])
+            assert starts[0] == 0
+            assert (np.diff(starts) >= 0).all()
+            assert not self.decode_items[starts[-1] :].any()
         results = []
         for _ in range(2):  # a plan serves every layer, so a run must leave it as it was
             out = self.activations(np.full(q.shape, np.nan))

@@ -76,6 +76,14 @@ def test_short_split_and_padding_rows_share_a_batch(layer):
     assert not got[2].any()
 
 
+@pytest.mark.parametrize("item_keys", [0, 368])
+@pytest.mark.parametrize(("num_tasks", "wave_keys"), [(384, 1024), (8, 16)])
+def test_workers_with_no_keys_and_many_waves(any_layer, num_tasks, wave_keys, item_keys):
+    sequences = [any_layer.random_sequence(n, 1) for n in (2, 18, 256, 601, *range(90, 130, 5))]
+    splitting = {"num_tasks": num_tasks, "wave_keys": wave_keys, "item_keys": item_keys}
+    any_layer.check("decode", sequences, min_keys=64, **splitting)
+
+
 def test_more_splits_than_are_merged_at_once(layer):
     layer.check("multi_query", [layer.random_sequence(2400, 3)], num_tasks=256, min_keys=64)
     assert layer.decode_items[0, NUM_SPLITS] == 38
