@@ -20,7 +20,7 @@ native: .venv/run-installed
 	$(CXX) -std=c++17 $(CXXFLAGS) scripts/run_llama_batched.cc @dist/cxxflags -o dist/run_llama_batched
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/test-installed
 	$(BIN)/ruff check .

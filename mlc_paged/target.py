@@ -1,4 +1,7 @@
-"""The machine that a library is compiled for, and whether this machine can run it."""
+"""The machine that a library is compiled for, and whether this machine can run it.
+
+`include/mlc_paged/machine.h` repeats these rules for C++.
+"""
 
 import ctypes
 import functools

@@ -287,15 +287,26 @@ def test_an_unsupported_head_size_is_refused_by_name(tmp_path, head_dim, target)
         )
 
 
-@pytest.mark.parametrize(("arch", "compiler"), [("sm_80", "nvrtc"), ("sm_90a", "nvcc")])
-def test_a_cross_compiled_library_holds_machine_code(tmp_path, monkeypatch, arch, compiler):
+@pytest.mark.parametrize(
+    ("arch", "compiler", "formats"),
+    [
+        ("sm_80", "nvrtc", {"quantization": "q4bf16_1", "kv_cache_dtype": "fp8"}),
+        ("sm_90a", "nvcc", {}),
+    ],
+)
+def test_a_cross_compiled_library_holds_machine_code(
+    tmp_path, monkeypatch, arch, compiler, formats
+):
     from mlc_paged.compiler import cuda_toolchain
 
     if not (shutil.which("nvcc") if compiler == "nvcc" else cuda_toolchain._has_nvrtc()):
         pytest.skip(f"needs {compiler}")
     if compiler == "nvcc":
         monkeypatch.setattr(cuda_toolchain, "_has_nvrtc", lambda: False)
-    folder = build(str(TINY.folder), BuildOptions(target=f"cuda:{arch}", artifact_path=tmp_path))
+    # With this head size and depth, sm_90a gets its wgmma and cluster kernels.
+    model = RandomModel("wide", {"head_dim": 64, "intermediate_size": 1024})
+    options = BuildOptions(target=f"cuda:{arch}", artifact_path=tmp_path, **formats)
+    folder = build(str(model.folder), options)
     library = (folder / Manifest.read(folder).library.file).read_bytes()
     assert re.search(rb"\x7fELF.{14}\xbe\x00", library, re.DOTALL)  # an ELF image for EM_CUDA
     assert b"__global__" not in library

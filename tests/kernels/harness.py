@@ -167,7 +167,7 @@ class Layer:
             num_tasks,
             min_keys,
             wave_keys,
-            48,
+            item_keys,
         )
         for part in plan:
             if part.dtype == "float32":
