@@ -163,8 +163,6 @@ class Tuning:
             tile = replace(tile, depth=tile.depth // 2)
         while tile.stages > 2 and not fits(tile.stages, tile.blocks):
             tile = replace(tile, stages=tile.stages - 1)
-        while not fits(tile.stages):
-            tile = replace(tile, channels=tile.channels - 32, channel_warps=tile.channel_warps - 1)
         return tile
 
     def _splits(self, matrix: Matrix, channels: int) -> int:
@@ -185,6 +183,11 @@ class Tuning:
 
     def _wide_tile(self, matrix: Matrix, rows: int) -> LinearTile:
         splits = self._splits(matrix, 64)
-        across = min(math.ceil(matrix.channels * splits / self.multiprocessors / 32), 8)
-        along = 4 if across <= 3 else 2 if across == 4 else 1
-        return LinearTile(rows, 32 * across, 256 if matrix.bits else 128, 6, across, along, splits)
+        wanted = min(math.ceil(matrix.channels * splits / self.multiprocessors / 32), 8)
+        depth = 256 if matrix.bits else 128
+        for across in range(wanted, 0, -1):
+            along = 4 if across <= 3 else 2 if across == 4 else 1
+            tile = LinearTile(rows, 32 * across, depth, 6, across, along, splits)
+            if replace(tile, stages=2).shared_bytes(matrix) <= self.shared_bytes():
+                break
+        return tile

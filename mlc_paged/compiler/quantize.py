@@ -32,7 +32,7 @@ def quantize(groups: Array, bits: int, scale_dtype: str) -> tuple[Array, Array]:
     """
     high, low = groups.max(0), groups.min(0)
     peak = np.where(high > -low, high, low)
-    if not np.isfinite(high - low).all():
+    if not np.isfinite([high, low]).all():
         raise UserError("it has values that are not finite.")
     best, best_gain = np.zeros_like(peak), np.zeros_like(peak)
     for level in _PEAK_LEVELS[bits]:

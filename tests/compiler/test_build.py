@@ -244,7 +244,7 @@ def test_conversion_holds_one_layer_at_a_time(tmp_path):
         "deep", {"num_hidden_layers": 40, "hidden_size": 128, "intermediate_size": 512}
     )
     checkpoint = Checkpoint(str(model.save(tmp_path / "deep", max_shard_size="5MB")))
-    plan = plan_weights(read_config(checkpoint.raw_config), "float32", on_gpu=False)
+    plan = plan_weights(read_config(checkpoint.raw_config), "float32", bits=None, on_gpu=False)
     tracemalloc.start()
     convert.convert_weights(checkpoint, plan, tmp_path / "weights")
     peak = tracemalloc.get_traced_memory()[1]

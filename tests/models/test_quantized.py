@@ -17,6 +17,7 @@ from tests import reference
 from tests.checkpoints import ODD, RandomModel, artifact_for
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 from tests.models.driver import EXTRA_TOKENS, logits_by_function
+from tir_kernels.cpu.integers import input_bits
 from tir_kernels.matrix import Matrix
 
 # Unlike ODD's, its rows are aligned, so on a GPU it takes our fused kernels.
@@ -29,6 +30,13 @@ class RoundingCache(transformers.DynamicCache):
         return super().update(keys, values, *args, **kwargs)
 
 
+def round_inputs_to_8_bits(module, inputs):
+    (x,) = inputs
+    groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    step = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]]
+
+
 def with_stored_weights(checkpoint, artifact):
     manifest, stored = Manifest.read(artifact), {}
     for name in manifest.weights.files:
@@ -38,6 +46,9 @@ def with_stored_weights(checkpoint, artifact):
         if spec.matrix:
             for name, values in reference.stored_weights(spec, stored[spec.name]).items():
                 model.get_parameter(name).data.copy_(torch.from_numpy(values))
+                if input_bits(spec.matrix, manifest.library.arch) == 8:
+                    module = model.get_submodule(name.removesuffix(".weight"))
+                    module.register_forward_pre_hook(round_inputs_to_8_bits)
         elif spec.name.endswith("norm"):
             (name,) = spec.sources
             model.get_parameter(name).data.copy_(torch.from_numpy(stored[spec.name]))
