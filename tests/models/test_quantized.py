@@ -70,7 +70,8 @@ def worst_error(checkpoint, artifact):
         is_fp8 = model.manifest.recipe.kv_cache_dtype == "fp8"
         cache = RoundingCache() if is_fp8 else None
         with torch.no_grad():
-            output = peer(torch.tensor([sequence], device=reference.DEVICE), past_key_values=cache)
+            ids = torch.tensor([sequence], device=reference.DEVICE)
+            output = peer(ids, None, None, cache)  # its keyword differs between releases
         truth.append(output.logits[0].cpu().numpy())
     return np.max(
         [

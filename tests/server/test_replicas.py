@@ -2,7 +2,6 @@ import contextlib
 import ipaddress
 import json
 import os
-import re
 import shutil
 import signal
 import socket
@@ -231,7 +230,11 @@ def test_it_joins_a_cluster_and_leaves_it_as_it_was(cpu, environment):
             assert server.fetch("/v1/completions", {"prompt": [5, 6]})[0] == 200
             family = psutil.Process(cluster.pid).children(recursive=True)
             (engine,) = [p for p in family if "spawn_main" in str(p.cmdline())]
-            ours = {engine, engine.parent(), *(p for p in family if "ray::Serve" in str(p.cmdline()))}
+            ours = {
+                engine,
+                engine.parent(),
+                *(p for p in family if "ray::Serve" in str(p.cmdline())),
+            }
             assert len(ours) == 3  # Serve's controller, the replica and its engine
             server.process.send_signal(signal.SIGINT)
             assert server.process.wait(30) == 0
