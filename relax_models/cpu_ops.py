@@ -4,7 +4,6 @@ from tvm.relax import Expr, Var
 
 from relax_models.ops import AttentionPlan, Inputs, Linear, Norm, Ops, Size, Writes, rows_of
 from tir_kernels.cpu import attention, cache_write, inputs
-from tir_kernels.cpu.integers import input_bits
 from tir_kernels.cpu.linear import Epilogue, linear
 
 
@@ -29,7 +28,7 @@ class CpuOps(Ops):
     def _product(self, x: Inputs, layer: Linear, epilogue: Epilogue, out: Var) -> Var:
         matrix, prepared = layer.matrix, [x.values]
         if matrix.bits or x.rest is not None:
-            bits = input_bits(matrix, self.tuning.arch)
+            bits = matrix.input_bits(self.tuning.arch)
             shapes = inputs.prepared_shapes(rows_of(x.values), matrix.depth, bits)
             prepared = [self.new(shape, dtype) for shape, dtype in shapes]
             kernel = self.kernel(inputs.prepare, matrix.depth, bits, x.norm_eps)

@@ -35,6 +35,10 @@ class Matrix:
     on_gpu: bool
     bits: int | None = None
 
+    def input_bits(self, arch: str) -> int | None:
+        """The width of the integers that the CPU rounds a quantized matrix's inputs to."""
+        return self.bits and (8 if self.bits == 4 and arch.startswith("x86") else 16)
+
     @property
     def panel(self) -> int:
         return 1 if self.on_gpu else PANEL

@@ -183,7 +183,8 @@ class Tuning:
 
     def _wide_tile(self, matrix: Matrix, rows: int) -> LinearTile:
         splits = self._splits(matrix, 64)
-        wanted = min(math.ceil(matrix.channels * splits / self.multiprocessors / 32), 8)
+        share = math.ceil(matrix.channels * splits / self.multiprocessors / 32)
+        wanted = math.ceil(share / math.ceil(share / 8))  # up to 8 warps across, in even waves
         depth = 256 if matrix.bits else 128
         for across in range(wanted, 0, -1):
             along = 4 if across <= 3 else 2 if across == 4 else 1

@@ -17,7 +17,6 @@ from tests import reference
 from tests.checkpoints import ODD, RandomModel, artifact_for
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 from tests.models.driver import EXTRA_TOKENS, logits_by_function
-from tir_kernels.cpu.integers import input_bits
 from tir_kernels.matrix import Matrix
 
 # Unlike ODD's, its rows are aligned, so on a GPU it takes our fused kernels.
@@ -46,7 +45,7 @@ def with_stored_weights(checkpoint, artifact):
         if spec.matrix:
             for name, values in reference.stored_weights(spec, stored[spec.name]).items():
                 model.get_parameter(name).data.copy_(torch.from_numpy(values))
-                if input_bits(spec.matrix, manifest.library.arch) == 8:
+                if spec.matrix.input_bits(manifest.library.arch) == 8:
                     module = model.get_submodule(name.removesuffix(".weight"))
                     module.register_forward_pre_hook(round_inputs_to_8_bits)
         elif spec.name.endswith("norm"):

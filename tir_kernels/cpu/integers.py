@@ -24,10 +24,6 @@ _X86 = {
 }
 
 
-def input_bits(matrix: Matrix, arch: str) -> int | None:
-    return matrix.bits and (8 if matrix.bits == 4 and arch in _X86 else 16)
-
-
 @T.meta_class
 class IntegerTile:
     """acc[row, part] += x[row] · weight[panel + part], as `multiply_tile` does for floats."""
@@ -37,7 +33,7 @@ class IntegerTile:
     ) -> None:
         self.matrix, self.x, self.scales, self.weight = matrix, x, scales, weight
         self.count, self.of_words, self.of_bytes = _X86.get(arch, (4, "", ""))
-        self.vectors, self.in_bytes = PANEL // self.count, input_bits(matrix, arch) == 8
+        self.vectors, self.in_bytes = PANEL // self.count, matrix.input_bits(arch) == 8
         self.per_lane = 4 if self.in_bytes else 2
         # A group's products of bytes and nibbles fit 16 bits: 8 × 2 × 127 × 15.
         self.sum_dtype, self.sum_lanes = (

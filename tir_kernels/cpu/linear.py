@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cpu.inputs import prepared_shapes
-from tir_kernels.cpu.integers import IntegerTile, input_bits
+from tir_kernels.cpu.integers import IntegerTile
 from tir_kernels.cpu.vectors import LOG2_E, exp2, lanes, multiply_tile, own_function, prefetch
 from tir_kernels.knobs import CpuTile
 from tir_kernels.matrix import PANEL, Matrix
@@ -31,7 +31,7 @@ def linear(
     A task is two panels. With `silu_gate` they are a panel of gates and its panel of ups.
     """
     panels, depth = matrix.num_panels, matrix.depth
-    (_, x_width), x_dtype = prepared_shapes(0, depth, input_bits(matrix, arch))[0]
+    (_, x_width), x_dtype = prepared_shapes(0, depth, matrix.input_bits(arch))[0]
     tile_rows, tile_panels = tile.rows, tile.width // PANEL
     whole = lanes(0, PANEL)
 
