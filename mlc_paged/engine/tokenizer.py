@@ -1,7 +1,7 @@
 """Text and conversations into token ids."""
 
-import contextlib
 import copy
+import ctypes
 import functools
 import re
 import secrets
@@ -13,6 +13,12 @@ import tokenizers
 
 from mlc_paged.artifact import Manifest
 from mlc_paged.errors import UserError
+
+# In the byte-level alphabet, printable bytes stand for themselves and the others follow from U+100.
+_LETTERS = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+_BYTE_OF_LETTER = dict(
+    zip(_LETTERS, sorted(range(256), key=lambda byte: chr(byte) not in _LETTERS), strict=True)
+)
 
 
 class Tokenizer:
@@ -48,10 +54,11 @@ class Tokenizer:
 
     @functools.cached_property
     def templates(self) -> Any:
-        """Takes seconds to import, and only chat needs it."""
+        """Takes seconds to import, and only chat needs it. It renders, so it gets no vocabulary."""
         from transformers import PreTrainedTokenizerFast
 
-        return PreTrainedTokenizerFast.from_pretrained(self.require())
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        return PreTrainedTokenizerFast.from_pretrained(self.require(), tokenizer_object=empty)
 
     def encode(
         self, text: str, add_special_tokens: bool = True, limit: int | None = None
@@ -102,12 +109,15 @@ class Tokenizer:
         return "".join(parts), ids
 
     def warm_up(self, for_prompts: bool) -> None:
-        """Loads now what would otherwise hold the GIL in the middle of serving."""
-        if self.exists:
-            with contextlib.suppress(ValueError):  # then the requests that need it are refused
-                _ = self.byte_vocabulary
-            if for_prompts:
-                _ = self.templates, self._longest_token
+        """Loads what a server's first request would wait for, and frees what it will not use."""
+        if not self.exists:
+            return
+        if for_prompts:
+            _ = self.templates, self._longest_token
+        else:
+            _ = self.size
+            del self.backend  # an engine that serves token ids needs no more of it
+        ctypes.CDLL(None).malloc_trim(0)  # parsing a vocabulary leaves tens of MB behind
 
     @functools.cached_property
     def _longest_token(self) -> int:
@@ -132,11 +142,12 @@ class Tokenizer:
 
     @functools.cached_property
     def byte_vocabulary(self) -> Any:
-        """llguidance's view of the tokenizer, which knows each token's exact bytes."""
+        """llguidance's view of the tokenizer, for grammars. It is twice the size of `backend`."""
         from llguidance import LLTokenizer
 
         ends = [token for token in self._eos_token_ids if token < self.size]
-        return LLTokenizer(self.backend.to_str(), n_vocab=self.size, eos_token=ends or None)
+        text = (self.require() / "tokenizer.json").read_text("utf-8")
+        return LLTokenizer(text, n_vocab=self.size, eos_token=ends or None)
 
     def piece(self, token: int) -> bytes:
         """What a token adds to a text. It can be part of a character."""
@@ -147,11 +158,20 @@ class Tokenizer:
             is_partial = "\ufffd" in once
             # Some decoders drop a text's leading space, so the second copy is the true one.
             self._pieces[token] = (
-                self.byte_vocabulary.decode_bytes([token])
+                _spelled_bytes(self.backend.id_to_token(token))
                 if is_partial
                 else twice[len(once) :].encode()
             )
         return self._pieces[token]
+
+
+def _spelled_bytes(entry: str) -> bytes:
+    """Reads a vocabulary's entry, which spells bytes as <0xE2> or in the byte-level alphabet."""
+    if found := re.fullmatch("<0x([0-9A-F]{2})>", entry):
+        return bytes.fromhex(found[1])
+    if set(entry) <= _BYTE_OF_LETTER.keys():
+        return bytes(_BYTE_OF_LETTER[letter] for letter in entry)
+    return entry.replace("\u2581", " ").encode()
 
 
 def _plain_messages(messages: Any) -> list[dict[str, Any]]:

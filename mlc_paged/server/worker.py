@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -115,6 +116,8 @@ def main(connection: Connection, artifact: Path, options: EngineOptions) -> None
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     show_progress()
+    # Where torch is installed, tvm_ffi would import it: 200 MB and a second that nothing here uses.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     from mlc_paged.engine.start import start_engine
 
     try:
