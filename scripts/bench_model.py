@@ -15,6 +15,7 @@ import peer_flashinfer
 from benchmarking import (
     SHAPES,
     Report,
+    Shape,
     random_prompts,
     read_bytes_per_s,
     shape_artifact,
@@ -34,7 +35,7 @@ PREFILL = (4, 2048)
 class Arguments:
     """Time decode steps at 1,024 tokens of context and a prefill, with dummy weights."""
 
-    shape: Literal["llama-3.1-8b", "llama-3.2-1b", "qwen2.5-7b"] = "llama-3.1-8b"
+    shape: Shape = "llama-3.1-8b"
     batches: tuple[int, ...] = (1, 8, 64, 256)
     caches: tuple[Literal["vllm", "flash-decoding"], ...] = ("vllm", "flash-decoding")
     quantizations: tuple[Quantization, ...] = ("q0bf16",)

@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarking import (
     SETTLING_STEPS,
     Report,
+    Shape,
     Timing,
     cpu_name,
     random_prompts,
@@ -37,9 +38,10 @@ class Arguments:
     """Run `make native` first."""
 
     target: str = "cpu"
-    """cpu runs --model. cuda runs Llama-3.1-8B's shape, with 16 GB of dummy weights in a temporary
-    folder. With a form like cuda:sm_90a and no GPU, only compiles."""
+    """cpu runs --model. cuda runs --shape, with dummy weights written to a temporary folder.
+    With a form like cuda:sm_90a and no GPU, only compiles."""
     model: str = DEFAULT_MODEL
+    shape: Shape = "llama-3.2-1b"
     runner: Path = Path("dist/run_llama_batched")
     repeats: int = 3
     artifact_path: Path = Path("dist")
@@ -92,7 +94,7 @@ def main(args: Arguments, scratch: Path) -> None:
     apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     shape = None
     if args.target != "cpu":
-        shape = shape_artifact("llama-3.1-8b", scratch, args.target, args.artifact_path)
+        shape = shape_artifact(args.shape, scratch, args.target, args.artifact_path)
         if shape is None:
             return
     if not os.access(args.runner, os.X_OK):

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import numpy as np
@@ -21,6 +21,7 @@ from mlc_paged.compiler.build import build
 from mlc_paged.options import BuildOptions
 from mlc_paged.target import Target
 
+Shape = Literal["llama-3.1-8b", "llama-3.2-1b", "qwen2.5-7b"]
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
         "model_type": "llama",
