@@ -3,10 +3,12 @@
 
 #include <dlfcn.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/function.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
@@ -153,5 +155,34 @@ inline void require_memory(DLDevice device, double bytes, const std::string& pur
 inline ffi::Tensor empty(ffi::Shape shape, DLDataType dtype, DLDevice device) {
   return runtime("TVMTensorAllocWithScope", shape, dtype, device, nullptr).cast<ffi::Tensor>();
 }
+
+// Host tensors that lie end to end on huge pages, which read faster.
+class Arena {
+ public:
+  Arena(int64_t bytes, int64_t num_tensors)
+      : memory_(empty({bytes + kAlignment * num_tensors}, {kDLUInt, 8, 1}, {kDLCPU, 0})),
+        next_(static_cast<char*>(memory_.data_ptr())) {
+    madvise(next_ - reinterpret_cast<uintptr_t>(next_) % getpagesize(), bytes, MADV_HUGEPAGE);
+  }
+
+  ffi::Tensor take(ffi::Shape shape, DLDataType dtype) {
+    const auto tensor = ffi::Tensor::FromNDAlloc(Slice{memory_, next_}, shape, dtype, {kDLCPU, 0});
+    next_ += (ffi::GetDataSize(shape.Product(), dtype) + kAlignment - 1) / kAlignment * kAlignment;
+    return tensor;
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 64;
+
+  struct Slice {
+    ffi::Tensor owner;
+    char* start;
+    void AllocData(DLTensor* tensor) { tensor->data = start; }
+    void FreeData(DLTensor*) {}
+  };
+
+  ffi::Tensor memory_;
+  char* next_;
+};
 
 }  // namespace mlc_paged::detail
