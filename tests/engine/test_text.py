@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from tokenizers import Tokenizer as Backend
+from tokenizers import decoders, models
 
 from mlc_paged import SamplingParams
 from mlc_paged.engine.messages import Delta, Request
@@ -69,3 +71,21 @@ def test_a_message_cannot_write_special_tokens(tokenizer):
     assert attack in text
     assert tokenizer.backend.decode(ids, skip_special_tokens=False) == text
     assert [token for token in ids if token < 3] == [token for token in plain if token < 3]
+
+
+def test_every_tokens_bytes_are_llguidances(tokenizer):
+    ordinary = set(range(tokenizer.size)) - set(tokenizer.backend.get_added_tokens_decoder())
+    for token in ordinary:
+        assert tokenizer.piece(token) == tokenizer.byte_vocabulary.decode_bytes([token])
+
+
+def test_byte_fallback_tokens_give_their_bytes(tokenizer):
+    entries = ["\u2581a", "<0xE2>", "\u2581\ufffd", "\ufffd"]
+    backend = Backend(models.BPE({entry: i for i, entry in enumerate(entries)}, []))
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    other = Tokenizer(tokenizer.artifact)
+    other.backend = backend
+    want = [b" a", b"\xe2", b" \xef\xbf\xbd", b"\xef\xbf\xbd"]
+    assert [other.piece(token) for token in range(4)] == want

@@ -198,3 +198,11 @@ def test_a_soak_leaves_no_5xx_no_blocks_and_flat_memory(cpu):
         print(f"Memory grew by {growth / 1e6:.1f} MB")
         assert growth < 10e6
         assert server.metrics()["preemptions_total"] > 0
+
+
+def test_serving_loads_neither_torch_nor_the_compiler(server):
+    assert server.fetch("/v1/completions", {"prompt": "a", "regex": "a+b"})[0] == 200
+    for process in psutil.Process(server.process.pid), engine_process(server):
+        files = " ".join(mapped.path for mapped in process.memory_maps())
+        assert "libtorch" not in files
+        assert "libtvm_compiler" not in files
