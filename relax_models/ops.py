@@ -16,6 +16,7 @@ from tir_kernels import plan, simple
 from tir_kernels.copy_blocks import copy_blocks
 from tir_kernels.layout import MAX_DECODE_QUERIES, AttentionSpec
 from tir_kernels.matrix import Matrix
+from tir_kernels.quick_parser import quick_parser
 from tir_kernels.signature import ANY_ROWS, for_rows
 from tir_kernels.tuning import Tuning
 
@@ -101,7 +102,8 @@ class Ops(ABC):
             return None
         key = (factory, rows, *parameters)
         if key not in self._kernels:
-            function = factory(*parameters)
+            with quick_parser():
+                function = factory(*parameters)
             function = for_rows(function, rows) if rows else function
             function = function.without_attr("global_symbol")
             self._kernels[key] = self.builder.add_func(function, f"tir_{factory.__name__}")
