@@ -7,9 +7,11 @@ import shutil
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from benchmarking import (
     SETTLING_STEPS,
@@ -31,6 +33,7 @@ from mlc_paged.resolve import resolve_models
 from mlc_paged.runtime.device import read
 
 Prompts = list[list[int]]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,12 @@ class Arguments:
     artifact_path: Path = Path("dist")
     output: Path | None = None
     """A JSON file for the results."""
+
+
+def apart(function: Callable[..., Result], *arguments: object) -> Result:
+    """In its own process, whose threads and GPU memory are gone when the runner starts."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def save_dummy_weights(artifact: Path, folder: Path) -> str:
@@ -90,8 +99,6 @@ def time_runner(
 
 
 def main(args: Arguments, scratch: Path) -> None:
-    # A process for each task, so that its threads and GPU memory are gone when the runner starts.
-    apart = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
     shape = None
     if args.target != "cpu":
         shape = shape_artifact(args.shape, scratch, args.target, args.artifact_path)
@@ -101,7 +108,7 @@ def main(args: Arguments, scratch: Path) -> None:
         raise UserError(f"{args.runner} is missing. Run: make native")
     if shape:
         artifact, sizes, length, num_tokens = scratch / "artifact", (1, 8, 64, 256), 992, 80
-        machine = apart.submit(save_dummy_weights, shape, artifact).result()
+        machine = apart(save_dummy_weights, shape, artifact)
     else:
         build = BuildOptions(target="cpu", artifact_path=args.artifact_path)
         artifact, _ = resolve_models(args.model, build, EngineOptions())
@@ -110,7 +117,7 @@ def main(args: Arguments, scratch: Path) -> None:
     report, batches = Report(args.output, machine), [random_prompts(n, length) for n in sizes]
     engine_runs, runner_runs = [], []
     for _ in range(args.repeats):
-        engine_runs.append(apart.submit(time_engine, artifact, batches, num_tokens).result())
+        engine_runs.append(apart(time_engine, artifact, batches, num_tokens))
         runner_runs.append([time_runner(args.runner, artifact, p, num_tokens) for p in batches])
     for case, size in enumerate(sizes):
         engine_s = statistics.median(run[case].step_s for run in engine_runs)
