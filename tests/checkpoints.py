@@ -163,12 +163,12 @@ def _artifact_for(machine, model, cache_type, quantization, **options):
     }
     config = Path(SCRATCH.name, "configs", model.name)
     model.save_config(config)
-    library = build(
-        str(config), BuildOptions(**options, artifact_path=machine.folder, build_model_only=True)
-    )
-    machine.skip_unless_runnable()
     root = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    shutil.copytree(library, root / library.name)
+    with machine.lock(f"{model.name}-{cache_type}-{quantization}"):
+        half = BuildOptions(**options, artifact_path=machine.folder, build_model_only=True)
+        library = build(str(config), half)
+        shutil.copytree(library, root / library.name)
+    machine.skip_unless_runnable()
     return build(
         str(model.folder), BuildOptions(**options, artifact_path=root, convert_weights_only=True)
     )

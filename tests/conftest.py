@@ -1,8 +1,11 @@
+import contextlib
+import fcntl
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from mlc_paged.compiler.build import code_key
 from mlc_paged.target import Target, gpu_capability
 from tir_kernels.layout import BLOCK_SIZES
 
@@ -37,10 +40,28 @@ class Machine:
         if reason := self.target.mismatch():
             pytest.skip(reason)
 
+    @contextlib.contextmanager
+    def lock(self, name):
+        with (self.folder / f"{name}.lock").open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def library(self, name, compile_into):
+        """The path of a library that the first process to need it compiles."""
+        path = self.folder / f"{name}-{self.target.arch}-{code_key()}.so"
+        with self.lock(name):
+            if not path.exists():
+                compile_into(path)
+        self.skip_unless_runnable()
+        return path
+
 
 @pytest.fixture(scope="session")
 def libraries(request, tmp_path_factory):
-    folder = request.config.getoption("--prebuilt") or tmp_path_factory.mktemp("libraries")
+    """Shared by pytest-xdist's workers, whose temporary folders lie side by side."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if hasattr(request.config, "workerinput") else base
+    folder = request.config.getoption("--prebuilt") or base / "libraries"
     folder.mkdir(parents=True, exist_ok=True)
     return folder.resolve()
 

@@ -1,12 +1,16 @@
 """What transformers computes."""
 
 import functools
+import os
 
 import numpy as np
 import torch
 import transformers
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores have workers of their own
+    torch.set_num_threads(1)
 
 
 @functools.lru_cache(maxsize=2)

@@ -158,7 +158,7 @@ class Tokenizer:
             is_partial = "\ufffd" in once
             # Some decoders drop a text's leading space, so the second copy is the true one.
             self._pieces[token] = (
-                _spelled_bytes(self.backend.id_to_token(token))
+                _spelled_bytes(self.backend.id_to_token(token) or "")
                 if is_partial
                 else twice[len(once) :].encode()
             )

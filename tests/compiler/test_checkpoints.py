@@ -62,7 +62,8 @@ def convert(tmp_path):
 def load(cpu, tmp_path):
     """Lends the checkpoint TINY's library, which the build keeps only if it fits."""
     name = artifact_for(cpu, TINY).name
-    shutil.copytree(cpu.folder / name, tmp_path / "dist" / name)
+    with cpu.lock("tiny-vllm-q0f32"):
+        shutil.copytree(cpu.folder / name, tmp_path / "dist" / name)
     return lambda folder: LLM(
         folder, target="cpu", quantization="q0f32", artifact_path=tmp_path / "dist"
     )

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlc_paged.compiler.build import code_key
 from mlc_paged.runtime.device import Device, read, write
 from tir_kernels.layout import AttentionSpec
 from tir_kernels.tuning import Tuning
@@ -51,15 +50,16 @@ def reference(q, k, v, window=None):
 def layer_for(machine, cache_type, shape):
     target, heads = machine.target, (shape.heads, shape.kv_heads, shape.dim)
     spec = AttentionSpec.of(heads, cache_type, shape.dtype, machine.on_gpu, shape.fp8)
-    path = machine.folder / f"attention-{target.arch}-{cache_type}-{shape}-{code_key()}.so"
-    if not path.exists():
+
+    def compile_into(path):
         from mlc_paged.compiler.library import compile_library
         from relax_models.attention_only import attention_module
         from relax_models.targets import make_ops
 
         ops = make_ops(Tuning(target.arch), spec)
         compile_library(attention_module(ops, shape.window), target, path)
-    machine.skip_unless_runnable()
+
+    path = machine.library(f"attention-{cache_type}-{shape}", compile_into)
     return Layer(Device(machine.on_gpu), path, spec.layout, shape)
 
 

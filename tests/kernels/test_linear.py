@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from mlc_paged.compiler.build import code_key
 from mlc_paged.compiler.convert import convert_tensor
 from mlc_paged.runtime.device import Device, read
 from relax_models.weights import WeightSpec
@@ -60,10 +59,7 @@ class Products:
             kind: Matrix(*shape, case.dtype, machine.on_gpu, case.bits)
             for kind, shape in shapes.items()
         }
-        path = machine.folder / f"products-{machine.target.arch}-{case}-{code_key()}.so"
-        if not path.exists():
-            self.compile(machine.target, path)
-        machine.skip_unless_runnable()
+        path = machine.library(f"products-{case}", lambda path: self.compile(machine.target, path))
         self.device = Device(machine.on_gpu)
         self.device.prepare_thread()
         self.library = self.device.open_library(path)
