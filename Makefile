@@ -36,5 +36,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/test-installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -e ".$(TEST_EXTRAS)"
+	$(BIN)/pip install --no-compile -e ".$(TEST_EXTRAS)"
 	touch $@
