@@ -7,6 +7,8 @@ WITH_CUDA := [test,cuda]
 TEST_EXTRAS := $(if $(shell command -v nvcc || command -v nvidia-smi),$(WITH_CUDA),[test])
 
 CXXFLAGS ?= -O2
+# The tests' packages come without bytecode, which is quicker if each module is then compiled once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run native test lint
 
