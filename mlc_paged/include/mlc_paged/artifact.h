@@ -132,7 +132,8 @@ class Artifact {
     require_memory(device, bytes, "The weights", "Use a smaller model or precision.");
     ffi::Array<ffi::Tensor> weights;
     std::vector<char> staging;
-    Arena arena(on_gpu() ? 0 : bytes, stored.size());
+    std::optional<Arena> arena;
+    if (!on_gpu()) arena.emplace(bytes, stored.size());
     for (const ffi::Any& spec : field<json::Array>(metadata, "weights")) {
       const auto name = field<std::string>(spec, "name");
       const auto shape = field<ffi::Shape>(spec, "shape");
@@ -144,7 +145,7 @@ class Artifact {
         fail("The weight ", name, " in ", folder.string(), " does not fit the library. Build the ",
              "artifact again.");
       }
-      const ffi::Tensor tensor = on_gpu() ? empty(shape, dtype, device) : arena.take(shape, dtype);
+      const ffi::Tensor tensor = arena ? arena->take(shape, dtype) : empty(shape, dtype, device);
       if (on_gpu() && staging.size() < found.size) staging.resize(found.size);
       void* host = on_gpu() ? staging.data() : tensor.data_ptr();
       std::ifstream file(found.path, std::ios::binary);
