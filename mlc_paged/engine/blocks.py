@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def block_key(parent: bytes, tokens: list[int]) -> bytes:
@@ -48,7 +48,7 @@ class BlockPool:
             self._evictable.pop(block, None)
             self.users[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Tail first, so that shared prefixes are evicted last.
         for block in reversed(blocks):
             self.users[block] -= 1

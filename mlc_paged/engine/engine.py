@@ -16,12 +16,13 @@ from mlc_paged.engine.speculation import Draft, Drafter
 from mlc_paged.runtime.executor import TARGET, Executor
 from mlc_paged.runtime.steps import NO_TOKEN, Results, Sample
 
+NO_DRAFT = Draft()
 NO_TOKEN_ERROR = (
     "The logits are not finite, or every token is banned. If the model is q0f16, try q0bf16."
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Launched:
     """A sequence's share of a step: the numbers of its samples, and its draft."""
 
@@ -79,25 +80,22 @@ class Engine:
         self.scheduler.clear()
 
     def step(self) -> list[Delta]:
+        """On a GPU it leaves a step running, so the caller's work on the deltas is hidden too."""
         deltas: list[Delta] = []
+        if self._in_flight and any(map(self._needs_result, self._in_flight[0])):
+            deltas += self._wait()
         draft_lengths = self._choose_draft_lengths()
         if draft_lengths and self._in_flight:
-            deltas += self._commit(self._in_flight)
-            self._in_flight = None
+            deltas += self._wait()
             draft_lengths = {
                 seq: min(n, self.drafter.room(seq))
                 for seq, n in draft_lengths.items()
                 if self.drafter and not seq.is_done
             }
-        earlier, self._in_flight = self._in_flight, self._launch(draft_lengths)
-        if earlier:
-            deltas += self._commit(earlier)
-        if self._in_flight and (
-            not self.overlap or any(map(self._needs_result, self._in_flight[0]))
-        ):
-            latest, self._in_flight = self._in_flight, None
-            deltas += self._commit(latest)
-        return deltas
+        latest = self._launch(draft_lengths)
+        deltas += self._wait()
+        self._in_flight = latest
+        return deltas if self.overlap else deltas + self._wait()
 
     def stats(self) -> dict[str, float]:
         scheduler, pool = self.scheduler, self.scheduler.pool
@@ -145,7 +143,7 @@ class Engine:
         drafts = self.drafter.propose(drafting) if self.drafter and drafting else {}
         spans, shares, samples = [], [], list[Sample]()
         for number, chunk in enumerate(schedule.chunks):
-            seq, draft = chunk.seq, drafts.get(chunk.seq) or Draft()
+            seq, draft = chunk.seq, drafts.get(chunk.seq, NO_DRAFT)
             spans.append(
                 seq.span(seq.tokens_between(chunk.start, chunk.end) + draft.tokens, chunk.start)
             )
@@ -159,7 +157,8 @@ class Engine:
         results = self.executor.launch(TARGET, spans, samples)
         for share in shares:
             if share.picked:
-                self._fork_choices(share.seq)
+                if share.seq.num_unforked:
+                    self._fork_choices(share.seq)
                 share.seq.unread.append(results.name(share.picked[0]))
         self._num_steps += 1
         return shares, results
@@ -177,6 +176,8 @@ class Engine:
     @staticmethod
     def _pick_tokens(span: int, chunk: Chunk, draft: Draft) -> list[Sample]:
         seq, last = chunk.seq, chunk.end - 1 - chunk.start
+        if not draft.tokens:
+            return [seq.sampler.sample(span, last, chunk.end, seq.unread)]
         drafted = draft.ids() if seq.sampler.grammar else draft.tokens
         # A looked-up token is no random draw, so to accept it only when picked is already optimal.
         proposals = [*(draft.tokens if draft.sources else [0] * len(drafted)), 0]
@@ -195,17 +196,21 @@ class Engine:
             self.scheduler.fork(seq, child)
         seq.num_unforked = 0
 
-    def _commit(self, step: tuple[list[Launched], Results]) -> list[Delta]:
-        shares, results = step
+    def _wait(self) -> list[Delta]:
+        """Takes in the results of the step in flight, if there is one."""
+        if self._in_flight is None:
+            return []
+        (shares, results), self._in_flight = self._in_flight, None
         deltas = []
         for share in shares:
             seq = share.seq
             if seq.is_done:
                 continue
-            if any(results.tokens[i] == NO_TOKEN for i in share.scored):
-                deltas += self._fail(seq.request, NO_TOKEN_ERROR)
-                continue
-            seq.prompt_logprobs += map(results.logprobs, share.scored)
+            if share.scored:
+                if any(results.tokens[i] == NO_TOKEN for i in share.scored):
+                    deltas += self._fail(seq.request, NO_TOKEN_ERROR)
+                    continue
+                seq.prompt_logprobs += map(results.logprobs, share.scored)
             if share.picked:
                 del seq.unread[0]
                 deltas += (
@@ -221,7 +226,9 @@ class Engine:
             share.draft.ids(),
             results.tokens[share.picked.start : share.picked.stop],
         )
-        accepted = next((i for i, token in enumerate(drafted) if token != picked[i]), len(drafted))
+        accepted = 0
+        while accepted < len(drafted) and drafted[accepted] == picked[accepted]:
+            accepted += 1
         if drafted and self.drafter:
             self.drafter.record(seq, len(drafted), accepted)
         delta = Delta(seq.request.id, seq.index)

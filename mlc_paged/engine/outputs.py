@@ -60,10 +60,11 @@ class Collector:
         output.finish_reason = stream.finish_reason
         if delta.cumulative_logprob is not None:
             output.cumulative_logprob = delta.cumulative_logprob
-        for token, logprobs in zip(delta.token_ids[:count], delta.logprobs or [], strict=False):
-            output.logprobs = output.logprobs or []
-            output.logprobs.append(self._describe(logprobs))
-            output.cumulative_logprob = (output.cumulative_logprob or 0) + logprobs[token]
+        if delta.logprobs:
+            for token, logprobs in zip(delta.token_ids[:count], delta.logprobs, strict=False):
+                output.logprobs = output.logprobs or []
+                output.logprobs.append(self._describe(logprobs))
+                output.cumulative_logprob = (output.cumulative_logprob or 0) + logprobs[token]
         if delta.num_cached_tokens is not None:
             self.result.num_cached_tokens = delta.num_cached_tokens
         if delta.prompt_logprobs is not None:

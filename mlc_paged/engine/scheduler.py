@@ -19,7 +19,7 @@ class Limits:
     window: int | None = None  # if every layer slides
 
 
-@dataclass
+@dataclass(slots=True)
 class Chunk:
     seq: Sequence
     start: int
@@ -89,7 +89,14 @@ class Scheduler:
         for seq in list(self.running):
             if self._is_full(step) or seq not in self.running:
                 break
-            if seq.length < seq.max_length and self._make_room(seq, step):
+            length = seq.length
+            if length >= seq.max_length:
+                continue
+            if seq.num_computed == length - 1 and self._has_own_slot(seq):  # most do, so be quick
+                step.chunks.append(Chunk(seq, length - 1, length))
+                step.tokens_left -= 1
+                seq.num_computed = length
+            elif self._make_room(seq, step):
                 self._take(seq, step)
         while self.waiting and not self._is_full(step) and preemptions == self.num_preemptions:
             seq = next(iter(self.waiting))
@@ -113,6 +120,15 @@ class Scheduler:
 
     def _is_full(self, step: Schedule) -> bool:
         return not step.tokens_left or len(step.chunks) == self.limits.max_seqs
+
+    def _has_own_slot(self, seq: Sequence) -> bool:
+        """Whether the next token neither starts nor fills a block, nor has to copy one."""
+        block, offset = divmod(seq.num_computed, self.pool.block_size)
+        return (
+            0 < offset < self.pool.block_size - 1
+            and not self.limits.window
+            and self.pool.users[seq.blocks[block]] == 1
+        )
 
     def _reach(self, seq: Sequence, start: int) -> int:
         """The end of the tokens to hold blocks for: all, so that no prompt is begun in vain."""
@@ -159,7 +175,7 @@ class Scheduler:
             source, seq.blocks[next_block] = seq.blocks[next_block], pool.allocate()
             step.copies.append((source, seq.blocks[next_block]))
             pool.release([source])
-        seq.blocks += [pool.allocate() for _ in range(missing)]
+        seq.blocks.extend(pool.allocate() for _ in range(missing))
         return True
 
     def _find_prefix(self, seq: Sequence) -> tuple[int, list[int]]:
@@ -183,7 +199,7 @@ class Scheduler:
             if self.running or not self._strip_parked():
                 return False
         pool.share(hits)
-        seq.blocks = hits + [pool.allocate() for _ in range(missing)]
+        seq.blocks.extend(hits + [pool.allocate() for _ in range(missing)])
         seq.first_block, seq.num_registered = num_cached - len(hits), num_cached
         seq.num_computed = num_cached * pool.block_size
         drafted = next((i for i, block in enumerate(hits) if block not in pool.drafted), len(hits))
@@ -202,9 +218,8 @@ class Scheduler:
             seq.first_block + len(seq.blocks) + pool.num_available
         ) * pool.block_size - chunk.end
         chunk.num_drafts = min(wanted, room, step.tokens_left, step.extra_samples_left)
-        seq.blocks += [
-            pool.allocate() for _ in range(self._missing_blocks(seq, chunk.end + chunk.num_drafts))
-        ]
+        for _ in range(self._missing_blocks(seq, chunk.end + chunk.num_drafts)):
+            seq.blocks.append(pool.allocate())
         step.tokens_left -= chunk.num_drafts
         step.extra_samples_left -= chunk.num_drafts
 
@@ -230,4 +245,5 @@ class Scheduler:
 
     def _release(self, seq: Sequence) -> None:
         self.pool.release(seq.blocks)
-        seq.blocks, seq.first_block, seq.num_computed, seq.num_registered = [], 0, 0, 0
+        del seq.blocks[:]
+        seq.first_block = seq.num_computed = seq.num_registered = 0

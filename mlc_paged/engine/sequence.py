@@ -1,5 +1,6 @@
 """One choice of a request, or one beam, as the scheduler sees it."""
 
+from array import array
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -31,7 +32,7 @@ class Sequence:
     sampler: "Sampler"
     num_computed: int = 0  # counts steps that are launched, too
     unread: list[int] = field(default_factory=list)  # names of tokens sampled after `tokens`
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
     first_block: int = 0  # the number before `blocks`, which a sliding window has left behind
     block_keys: list[bytes] = field(default_factory=list)
     num_registered: int = 0  # blocks offered to the prefix cache
@@ -63,7 +64,9 @@ class Sequence:
 
     def tokens_between(self, start: int, end: int) -> list[int]:
         known = len(self.tokens)
-        return self.tokens[start:end] + self.unread[max(start - known, 0) : max(end - known, 0)]
+        if start >= known:
+            return self.unread[start - known : end - known]
+        return self.tokens[start:end] + self.unread[: max(end - known, 0)]
 
     def span(self, tokens: list[int], start: int) -> Span:
         return Span(tokens, start, self.blocks, self.first_block)

@@ -47,7 +47,7 @@ class TextStream:
         if self.finish_reason:
             self._hits_stop(self._backend.decode(self._undecoded))
             return self._held, count
-        certain = len(self._held) - max(map(self._overlap, self._stops), default=0)
+        certain = len(self._held) - (max(map(self._overlap, self._stops)) if self._stops else 0)
         text, self._held = self._held[:certain], self._held[certain:]
         return text, count
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import struct
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -18,12 +19,7 @@ _INT_FIELDS = (
     *("proposal", "mask", "edits", "num_edits", "recent", "num_recent"),
 )
 SAMPLE_FIELDS = _INT_FIELDS + Distribution._fields[:-1]
-_ROW = np.dtype(
-    [
-        (name, "u4" if "key" in name else "i4" if name in _INT_FIELDS else "f4")
-        for name in SAMPLE_FIELDS
-    ]
-)
+_ROW = struct.Struct("=5iQ7i6f")  # the key's halves are one number
 
 
 @dataclass(frozen=True)
@@ -84,8 +80,9 @@ def _pack_spans(
     rows, positions = firsts[seqs] + offsets, starts[seqs] + offsets
 
     tables = arrays["block_tables"]
-    for table, span in zip(tables, spans, strict=False):
-        table[: len(span.blocks)] = span.blocks
+    cells = tables.reshape(-1).data
+    for first, span in zip(range(0, tables.size, shape.table_width), spans, strict=False):
+        cells[first : first + len(span.blocks)] = span.blocks
     arrays["input_ids"][rows] = [token for span in spans for token in span.tokens]
     arrays["positions"][rows] = positions
     arrays["seq_lens"][: len(spans)] = starts + counts - origins
@@ -125,18 +122,15 @@ def pack(
         end += len(lists[-1])
         return start, len(values)
 
-    rows, starts = [], [0]
-    for cell, (sample, logit_row) in enumerate(zip(samples, logit_rows, strict=True), first_cell):
-        *floats, top_k = sample.distribution
-        rows.append(
-            (
-                *(logit_row, cell, starts[-1], sample.given, sample.num_logprobs),
-                *(sample.key & 0xFFFFFFFF, sample.key >> 32, top_k, sample.proposal),
-                *(append(sample.mask)[0], *append(sample.edits), *append(sample.recent), *floats),
-            )
-        )
-        starts.append(starts[-1] + 2 + 2 * max(sample.num_logprobs, 0))
-    table = words[: shape.samples * len(SAMPLE_FIELDS)].view(_ROW)
-    table["logit_row"] = -1
-    table[: len(rows)] = rows
+    words[: shape.samples * len(SAMPLE_FIELDS) : len(SAMPLE_FIELDS)] = -1  # rows that only pad
+    starts = [0]
+    for number, (sample, logit_row) in enumerate(zip(samples, logit_rows, strict=True)):
+        _, _, distribution, key, num_logprobs, given, proposal, mask, edits, recent = sample
+        places: tuple[int, ...] = (0, 0, 0, 0, 0)
+        if mask is not None or edits is not None or recent:
+            places = (append(mask)[0], *append(edits), *append(recent))
+        head = (logit_row, first_cell + number, starts[-1], given, num_logprobs, key)
+        row = (*head, distribution.top_k, proposal, *places, *distribution[:-1])
+        _ROW.pack_into(words.data, number * _ROW.size, *row)
+        starts.append(starts[-1] + 2 + 2 * max(num_logprobs, 0))
     return np.concatenate(lists), starts

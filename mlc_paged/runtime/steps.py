@@ -4,6 +4,7 @@ A token is an id, or a negative name for one that an earlier step sampled and th
 seen yet.
 """
 
+from array import array
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Span(NamedTuple):
 
     tokens: list[int]
     start: int  # the position of the first
-    blocks: list[int]
+    blocks: "array[int]"  # int32, so that a long table is copied as bytes
     first_block: int = 0  # the number of earlier ones, which a sliding window has left behind
 
 

@@ -93,6 +93,7 @@ def test_sampled_output_keeps_the_targets_distribution(new_llm, draft):
 def test_a_rejection_across_a_block_edge_leaves_nothing_behind(new_llm, assert_greedy):
     llm, (prompt,) = new_llm(draft=ODD), prompts_of(14)
     job, engine = llm._prepare(as_ids([prompt])[0], greedy(9)), llm._engine
+    engine.overlap = False  # or the next draft would already hold a block
     engine.add(job.seq)
     while len(job.seq.tokens) < 16:
         engine.step()
@@ -102,6 +103,20 @@ def test_a_rejection_across_a_block_edge_leaves_nothing_behind(new_llm, assert_g
     results = llm.generate(as_ids([[*job.seq.tokens, 9]]), greedy(9))
     assert_greedy(results, 9)
     assert results[0].num_cached_tokens == 0
+
+
+def test_the_next_step_runs_while_the_caller_handles_verified_tokens(new_llm):
+    llm, (prompt,) = new_llm(draft=TINY), prompts_of(14)
+    job, engine = llm._prepare(as_ids([prompt])[0], greedy(30)), llm._engine
+    engine.add(job.seq)
+    tokens = []
+    while engine.has_work:
+        launched = llm.stats()["num_steps"]
+        for delta in engine.step():
+            tokens += delta.token_ids
+            assert delta.finish_reason or llm.stats()["num_steps"] == launched + 1
+            assert delta.finish_reason or job.seq.unread
+    assert tokens == reference.greedy(TINY.folder, prompt, 30)
 
 
 def test_a_request_past_the_drafts_context_goes_on_without(cpu):

@@ -1,3 +1,5 @@
+from array import array
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,7 @@ class Kernel:
         if not first_cell:
             self.board = self.device.empty([2 * rows], "int32")
             self.scratch = self.device.upload(np.full([2 * rows, width], np.nan, np.float32))
-        spans = [Span([0], 0, [0])] * len(logits)
+        spans = [Span([0], 0, array("i", [0]))] * len(logits)
         words, starts = pack(Shape("decode", rows, rows, 1, rows), spans, samples, 16, first_cell)
         out = self.device.empty([starts[-1]], "int32")
         inputs = self.device.upload(logits), self.device.upload(words)
