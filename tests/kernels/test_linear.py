@@ -1,7 +1,7 @@
 """Matrix products and what is fused with them, against float64 on the weights as stored."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from relax_models.weights import WeightSpec
 from tests.reference import stored_weights
 from tir_kernels.layout import AttentionSpec
 from tir_kernels.matrix import Matrix
-from tir_kernels.tuning import Tuning
+from tir_kernels.tuning import Tuning, measured_entries
 
 EPS = 1e-5
 # Both sides of each change of kernel, and more than the CPU takes at once.
@@ -33,6 +33,16 @@ class Case:
     def __str__(self):
         return f"{self.dtype}-{self.bits}-{self.hidden}-{self.mlp}"
 
+    @property
+    def shapes(self):
+        heads, kv_heads, head_dim = self.heads
+        return {
+            "add": (self.hidden, self.mlp),
+            "silu_gate": (2 * self.mlp, self.hidden),
+            "logits": (VOCAB_SIZE, self.hidden),
+            "rope_and_write": ((heads + 2 * kv_heads) * head_dim, self.hidden),
+        }
+
 
 # The last two fill no tile and no group, and the very last has rows that are not even aligned.
 CASES = [
@@ -42,6 +52,15 @@ CASES = [
     Case("float16", 4, 96, 40, (2, 1, 48), bias=True),
     Case("bfloat16", 8, 90, 77, (2, 1, 48)),
 ]
+# Llama-3.1-8B's and Qwen2.5-7B's layers, which have tiles of their own in tuned.json.
+FULL_SIZE = [
+    Case("bfloat16", None, 4096, 14336, (32, 8, 128)),
+    Case("float16", 8, 4096, 14336, (32, 8, 128)),
+    Case("float16", 4, 4096, 14336, (32, 8, 128)),
+    Case("bfloat16", None, 3584, 18944, (28, 4, 128), bias=True),
+]
+# Their attention's output product has the shape of `add` in these.
+FULL_SIZE += [replace(case, mlp=case.hidden) for case in FULL_SIZE]
 VOCAB_SIZE = 301
 
 
@@ -49,15 +68,9 @@ class Products:
     def __init__(self, machine, case):
         self.case, self.rng = case, np.random.default_rng(0)
         self.spec = AttentionSpec.of(case.heads, "vllm", case.dtype, machine.on_gpu, case.fp8)
-        shapes = {
-            "add": (case.hidden, case.mlp),
-            "silu_gate": (2 * case.mlp, case.hidden),
-            "logits": (VOCAB_SIZE, case.hidden),
-            "rope_and_write": (self.spec.qkv_width, case.hidden),
-        }
         self.matrices = {
             kind: Matrix(*shape, case.dtype, machine.on_gpu, case.bits)
-            for kind, shape in shapes.items()
+            for kind, shape in case.shapes.items()
         }
         path = machine.library(f"products-{case}", lambda path: self.compile(machine.target, path))
         self.device = Device(machine.on_gpu)
@@ -67,7 +80,7 @@ class Products:
         # For quantized weights, the CPU rounds activations to integers of 16 or 8 bits.
         rounding = 0 if machine.on_gpu else {None: 0, 8: 1e-4, 4: 0.02}[case.bits]
         self.tolerance = max(TOLERANCES[self.dtype], rounding)
-        self.weights = {kind: self.random_weights(kind) for kind in shapes}
+        self.weights = {kind: self.random_weights(kind) for kind in case.shapes}
 
     def compile(self, target, path):
         from mlc_paged.compiler.library import compile_library
@@ -182,3 +195,22 @@ def test_a_row_of_nan_spoils_itself_and_no_other(products):
     inputs = products.call("add", before, x, products.normal(products.case.hidden))
     is_nan = np.isnan(read(products.call("logits", *inputs)))
     assert (is_nan == (np.arange(5) == 3)[:, None]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", FULL_SIZE, ids=str)
+def test_full_size_layers(gpu, case):
+    products = Products(gpu, case)
+    test_the_gated_product(products)
+    test_the_projection_rotates_and_writes_only_its_slots(products)
+
+
+def test_every_measured_tile_has_a_full_size_case():
+    checked = {
+        f"{channels}x{depth}-{case.bits or 16}bit"
+        for case in FULL_SIZE
+        for channels, depth in case.shapes.values()
+    }
+    keys = [key.split("/")[2] for key in measured_entries() if "/linear/" in key]
+    assert keys
+    assert {key.partition("x")[2] for key in keys} <= checked
