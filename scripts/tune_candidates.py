@@ -43,7 +43,7 @@ class Slot:
 
 def _linear_tiles(matrix: Matrix, rows: int, tuning: Tuning) -> Iterator[LinearTile]:
     """Those that keep the machine busy, with stages of a useful size."""
-    sizes = (32, 64, 96, 128, 224, 256), (64, 128, 256, 512, 1024), (1, 2, 3, 4, 6, 8)
+    sizes = (32, 64, 96, 128, 224, 256), (64, 128, 256, 512, 1024, 2048), (1, 2, 3, 4, 6, 8)
     for channels, depth, splits in itertools.product(*sizes):
         blocks = math.ceil(matrix.channels / channels) * splits / tuning.multiprocessors
         if blocks < (0.7 if splits < 8 else 0) or (blocks > 4 and splits > 1) or channels < rows:

@@ -174,9 +174,9 @@ class Tuning:
         splits = self._splits(matrix, 32)
         waves = matrix.channels * splits / 32 / self.multiprocessors
         if waves <= 1:
-            depth = 1024 if matrix.bits == 4 else 512 if rows <= 8 else 256
+            depth = 1024 if matrix.bits else 512 if rows <= 8 else 256
             return LinearTile(rows, 32, depth, 8, 1, 8, splits)
-        depth = 512 if matrix.bits == 4 or (matrix.bits and waves <= 2) else 256
+        depth = 512 if matrix.bits else 256
         return LinearTile(
             rows, 32, depth, 5, 1, 8, blocks=3 if matrix.bits == 4 and waves > 2 else 2
         )

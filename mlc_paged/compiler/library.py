@@ -15,7 +15,7 @@ from tir_kernels.cuda import ptx
 
 TIR_PIPELINE = "mlc_paged"
 OVERLAP = "tirx.use_programtic_dependent_launch"  # as TVM spells it
-WAIT_THEMSELVES = ("tir_linear", "tir_decode_attention")
+WAIT_THEMSELVES = ("tir_linear", "tir_decode_attention", "tir_rms_norm")
 
 
 def _map_calls(function: relax.Function, op_name: str, rewrite: Any) -> relax.Function:

@@ -1,7 +1,7 @@
 """The main loop of a few-row matrix product: a block's tile, its stages and a warp's sums."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
@@ -29,6 +29,7 @@ class Block:
         steps = math.ceil(matrix.depth / tile.depth)
         self.first_step = T.Bind(self.split * steps // tile.splits)
         self.num_steps = T.Bind((self.split + 1) * steps // tile.splits - self.first_step)
+        self.zero = T.Bind(ptx.hidden_zero())
 
     def channel(self, pair: Expr, side: Expr) -> Expr:
         pair += self.first_pair
@@ -45,68 +46,101 @@ class Block:
             T.evaluate(T.ptx["barrier.cluster.wait.aligned"]())
 
 
-def _size_if_partial(unit: Expr, length: int, step: int) -> list[Expr]:
-    return [T.uint32(T.Select(unit < length, 16, 0))] if length % step else []
+def _swizzle(row: Expr, chunk: Expr) -> Expr:
+    """Rows of 16-bit values reorder each 8 of their chunks, which avoids bank conflicts."""
+    return chunk // 8 * 8 + (chunk % 8 ^ (row % 2 * 4 + row // 2 % 4))
+
+
+@T.meta_class
+class Stream:
+    """Copies a matrix into `stages`, `units` of each row a step. Past its depth come zeros.
+
+    With quantized weights, instructions are as scarce as bandwidth. So threads fill a stage in its
+    own order, and work out only once where each of their chunks comes from.
+    """
+
+    def __init__(
+        self,
+        block: Block,
+        stages: Buffer,
+        source: Buffer,
+        units: int,
+        source_row: Callable[[Expr], Expr],
+        is_padded: bool = False,
+    ) -> None:
+        self.block, self.stages, self.source, self.units = block, stages, source, units
+        self.length, self.is_padded = int(source.ty.shape[1]), is_padded
+        self.chunks = int(stages.ty.shape[2]) // CHUNK
+        self.turns = math.ceil(int(stages.ty.shape[1]) * self.chunks / block.tile.threads)
+        self.offsets = T.alloc_local((self.turns,), "uint32")  # in chunks
+        for turn in range(self.turns):
+            row, column = self._origin(turn)
+            offset = source_row(row) * (self.length // CHUNK) + column
+            T.buffer_store(self.offsets, T.uint32(offset), [turn])
+
+    def _origin(self, turn: Expr) -> tuple[Expr, Expr]:
+        """The row and chunk of a step that a thread copies. Padding repeats a row's last chunk."""
+        chunk = turn * self.block.tile.threads + self.block.thread
+        row, column = chunk // self.chunks, chunk % self.chunks
+        last = self.units // CHUNK - 1
+        return row, T.min(column, last) if self.is_padded else _swizzle(row, column)
+
+    def _size(self, turn: Expr, start: Expr) -> list[Expr]:
+        is_inside = start + self._origin(turn)[1] * CHUNK < self.length
+        return [T.uint32(T.Select(is_inside, 16, 0))] if self.length % self.units else []
+
+    @T.inline
+    def fetch(self, stage: Expr, step: Expr, rows: Expr, read_once: bool) -> None:
+        block = T.meta_var(self.block)
+        if step < block.num_steps:
+            start: T.let = (block.first_step + step) * self.units
+            own = T.meta_var(self.stages.ptr_to([stage, 0, block.thread * CHUNK]))
+            to: T.let = T.cuda.cvta_generic_to_shared(own) ^ block.zero
+            base: T.let = T.reinterpret("uint64", self.source.ptr_to([0, start]))
+            for turn in T.unroll(self.turns):
+                if turn * block.tile.threads + block.thread < rows * self.chunks:
+                    ptx.copy(
+                        to + T.uint32(16 * turn * block.tile.threads),
+                        T.reinterpret("handle", base + T.uint64(self.offsets[turn]) * T.uint64(16)),
+                        *self._size(turn, start),
+                        read_once=read_once,
+                        run=128 if self.is_padded else 256,  # quantized steps are not aligned
+                    )
 
 
 @T.meta_class
 class Stages:
-    """Streams weights and inputs into shared memory. What lies past the depth arrives as zeros."""
+    """Streams weights and inputs into shared memory."""
 
     def __init__(self, block: Block, pool: T.SMEMPool, weight: Buffer) -> None:
         matrix, tile = block.matrix, block.tile
         self.block, self.tile = block, tile
-        self.row_units, self.step_units = math.prod(matrix.shape[1:]), tile.step_units(matrix)
-        self.source = weight.view(matrix.channels, self.row_units)
         shape = (tile.stages, tile.channels, tile.weight_stride(matrix))
         self.weights = pool.alloc(shape, "uint16", align=128)
         self.inputs = pool.alloc((tile.stages, tile.rows, tile.depth), "uint16", align=128)
+        self.weight_stream = Stream(
+            block,
+            self.weights,
+            weight.view(matrix.channels, math.prod(matrix.shape[1:])),
+            tile.step_units(matrix),
+            lambda row: block.clamp(block.channel(row % tile.pairs, row // tile.pairs)),
+            is_padded=bool(matrix.bits),
+        )
+        self.input_stream = Stream(
+            block, self.inputs, block.x, tile.depth, lambda row: block.first_token + row
+        )
         self.current = T.alloc_local((1,), "int32")  # counted, since a remainder costs much more
 
-    def address(self, stages: Buffer, stage: Expr, row: Expr, unit: Expr) -> Expr:
-        """Rows of 16-bit values reorder their chunks, which avoids bank conflicts."""
-        is_padded = stages is self.weights and self.block.matrix.bits
-        place = unit if is_padded else unit ^ (row % 2 * 4 + row // 2 % 4) * CHUNK
-        return stages.ptr_to([stage, row, place])
-
-    def _channel(self, row: Expr) -> Expr:
-        block = self.block
-        return T.int64(block.clamp(block.channel(row % self.tile.pairs, row // self.tile.pairs)))
-
-    @T.inline
-    def _copy(
-        self, stages: Buffer, stage: Expr, step: Expr, source: Buffer, rows: Expr, source_row: Any
-    ) -> None:
-        tile = T.meta_var(self.tile)
-        units = T.meta_var(self._units(stages))
-        chunks = T.meta_var(units // CHUNK)
-        if step < self.block.num_steps:
-            for i in T.unroll(math.ceil(int(stages.ty.shape[1]) * chunks / tile.threads)):
-                chunk = T.meta_var(i * tile.threads + self.block.thread)
-                row, column = T.meta_var((chunk // chunks, chunk % chunks * CHUNK))
-                unit: T.let = (self.block.first_step + step) * units + column
-                if row < rows:
-                    ptx.copy(
-                        self.address(stages, stage, row, column),
-                        source.ptr_to([source_row(row), unit]),
-                        *_size_if_partial(unit, int(source.ty.shape[1]), units),
-                        read_once=self._is_read_once(stages),
-                    )
-
-    def _is_read_once(self, stages: Buffer) -> bool:
-        return stages is self.weights
-
-    def _units(self, stages: Buffer) -> int:
-        return self.step_units if stages is self.weights else self.tile.depth
+    def address(self, stages: Buffer, row: Expr, chunk: Expr) -> Expr:
+        """Of 16-bit values in the current stage."""
+        return stages.ptr_to([self.current[0], row, _swizzle(row, chunk) * CHUNK])
 
     def _fetch_weights(self, stage: Expr, step: Expr) -> None:
-        self._copy(self.weights, stage, step, self.source, self.tile.channels, self._channel)
+        self.weight_stream.fetch(stage, step, self.tile.channels, read_once=True)
 
     def _fetch_inputs(self, stage: Expr, step: Expr) -> None:
         """Rows past the end keep whatever was there, which reaches only their own results."""
-        block = self.block
-        first = T.int64(block.first_token)
-        self._copy(self.inputs, stage, step, block.x, block.num_tokens, lambda row: first + row)
+        self.input_stream.fetch(stage, step, self.block.num_tokens, read_once=False)
         T.evaluate(T.ptx.cp.async_.commit_group())
 
     @T.inline
@@ -154,8 +188,7 @@ class Warp:
         start = group // 8 * matrix.block_units
         unit = start + (group % 8 * GROUP + self.quad * CHUNK) // matrix.fields
         words = load("shared", stages.weights.ptr_to([*row, unit]), CHUNK // 2 // matrix.fields)
-        scale = T.uint32(stages.weights[*row, start + matrix.field_units + group % 8])
-        return unpack(matrix, words, ptx.compute("prmt.b32", "uint32", scale, scale, 0x1010))
+        return unpack(matrix, words, stages.weights[*row, start + matrix.field_units + group % 8])
 
     def _load_weights(self, stages: Stages, fragment: Expr, group: Expr) -> None:
         first = self.first_channel + 16 * fragment
@@ -164,15 +197,14 @@ class Warp:
                 for i, pair in enumerate(self._unpack(stages, first + 8 * half + self.line, group)):
                     T.buffer_store(self.weights, pair, [fragment, i // 2, i % 2 * 2 + half])
             else:
-                place = first + self.lane % 16, group * GROUP + 16 * half + self.lane // 16 * CHUNK
-                address = stages.address(stages.weights, stages.current[0], *place)
+                chunk = group * (GROUP // CHUNK) + 2 * half + self.lane // 16
+                address = stages.address(stages.weights, first + self.lane % 16, chunk)
                 for i, pair in enumerate(ptx.load_matrices(address, 4)):
                     T.buffer_store(self.weights, pair, [fragment, half, i])
 
     def _load_inputs(self, stages: Stages, tokens: Expr, group: Expr) -> list[Expr]:
         row, chunk = (self.line, self.quad) if self.matrix.bits else (self.lane % 8, self.lane // 8)
-        place = stages.current[0], 8 * tokens + row, group * GROUP + chunk * CHUNK
-        address = stages.address(stages.inputs, *place)
+        address = stages.address(stages.inputs, 8 * tokens + row, group * (GROUP // CHUNK) + chunk)
         return load("shared", address, 4) if self.matrix.bits else ptx.load_matrices(address, 4)
 
     def _multiply(self, inputs: list[Expr], fragment: Expr, tokens: Expr) -> None:

@@ -1,9 +1,10 @@
-"""RMS norm of the float32 residual stream, for rows that cuBLAS multiplies."""
+"""RMS norm of the float32 residual stream, in float16 and for rows that cuBLAS multiplies."""
 
 import math
+from collections.abc import Callable
 
 from tvm.script import tirx as T
-from tvm.tirx import PrimFunc
+from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cuda import ptx
 
@@ -15,6 +16,14 @@ def rms_norm(width: int, eps: float, dtype: str) -> PrimFunc:
     lanes = math.gcd(width, 4)
     warps = min(MAX_WARPS, 1 << math.ceil(math.log2(math.ceil(width / lanes / 32))))
     turns = math.ceil(width / lanes / (32 * warps))
+
+    @T.inline
+    def load(values: Buffer, which: int, thread: Expr, source: Callable[[Expr], Expr]) -> None:
+        for turn in T.unroll(turns):
+            first = T.meta_var((turn * 32 * warps + thread) * lanes)
+            if first < width:
+                for i in T.vectorized(lanes):
+                    values[which, turn, i] = source(first + i)
 
     @T.prim_func
     def rms_norm(x_: T.handle, gains_: T.handle, out_: T.handle) -> None:
@@ -29,12 +38,10 @@ def rms_norm(width: int, eps: float, dtype: str) -> PrimFunc:
         values = T.alloc_local((2, turns, lanes), "float32")
         rounded = T.alloc_local((lanes,), dtype)
         squares: T.float32 = 0.0
-        for turn in T.unroll(turns):
-            first = T.meta_var((turn * 32 * warps + thread) * lanes)
-            if first < width:
-                for i in T.vectorized(lanes):
-                    values[0, turn, i] = x[T.int64(row), first + i]
-                    values[1, turn, i] = gains[first + i]
+        ptx.let_next_kernel_start()
+        load(values, 1, thread, lambda i: gains[i])
+        ptx.wait_for_earlier_kernels()
+        load(values, 0, thread, lambda i: x[T.int64(row), i])
         for turn in T.unroll(turns):
             if (turn * 32 * warps + thread) * lanes < width:
                 for i in T.unroll(lanes):

@@ -34,20 +34,26 @@ def prefetch(address: Expr, num_bytes: Expr) -> Expr:
     return _on_hopper("prefetch_l2", "void* address, int bytes", instruction, address, num_bytes)
 
 
-def copy(to: Expr, source: Expr, *size: Expr, read_once: bool) -> None:
-    """Starts moving 16 bytes to shared memory. With a `size` of 0, they are zeros.
+def hidden_zero() -> Expr:
+    """For the address of a `read_once` copy.
 
-    L2 drops first what is read once, and so keeps the activations and the next kernels' code.
+    With a cache hint, ptxas 13.0 encodes an illegal instruction if it can add a uniform register to
+    the address. It cannot see through this zero.
+    """
+    return T.uint32(T.cuda.mov_sreg(32, "tid.y"))
+
+
+def copy(to: Expr, source: Expr, *size: Expr, read_once: bool, run: int = 256) -> None:
+    """Starts moving 16 bytes to an address in shared memory. With a `size` of 0, they are zeros.
+
+    L2 fetches the aligned `run` of bytes around them. It drops first what is read once, and so
+    keeps the activations and the next kernels' code. Then xor `to` with `hidden_zero`.
     """
     if read_once:
-        # With a cache hint, ptxas 13.0 encodes an illegal instruction if it can add a uniform
-        # register to the address. It cannot see through this zero.
-        zero = T.uint32(T.cuda.mov_sreg(32, "tid.y"))
-        to, policy = T.cuda.cvta_generic_to_shared(to) ^ zero, T.uint64(_EVICT_FIRST)
-        instruction = T.ptx["cp.async.cg.shared.global.L2::cache_hint.L2::256B"]
-        T.evaluate(instruction(to, source, 16, *(size or [T.uint32(16)]), policy))
+        instruction = T.ptx[f"cp.async.cg.shared.global.L2::cache_hint.L2::{run}B"]
+        T.evaluate(instruction(to, source, 16, *(size or [T.uint32(16)]), T.uint64(_EVICT_FIRST)))
     else:
-        T.evaluate(T.ptx["cp.async.cg.shared.global.L2::256B"](to, source, 16, *size))
+        T.evaluate(T.ptx[f"cp.async.cg.shared.global.L2::{run}B"](to, source, 16, *size))
 
 
 def compute(instruction: str, dtype: str, *operands: Expr) -> Expr:

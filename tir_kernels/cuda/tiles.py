@@ -85,7 +85,9 @@ class Pipeline:
     def _copy(self, place: list[Expr], slot: tuple[Expr, Expr], unit: Expr, size: Expr) -> None:
         for is_value, stages in enumerate((self.keys, self.values)):
             source = self._address(*slot, is_value, unit)
-            ptx.copy(_in_stage(stages, *place), source, size, read_once=self.read_once)
+            to = T.cuda.cvta_generic_to_shared(_in_stage(stages, *place))
+            to = to ^ ptx.hidden_zero() if self.read_once else to
+            ptx.copy(to, source, size, read_once=self.read_once)
 
     @T.inline
     def prefetch(self, item: Item) -> None:

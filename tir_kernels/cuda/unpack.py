@@ -10,32 +10,38 @@ from tir_kernels.matrix import Matrix
 THREADS = 256
 AND_XOR = 0x6A  # lop3's table for (a & b) ^ c
 
-# Floats whose last place is worth 1, and the bits of -1.
+# A float whose last place is worth 1, the width of its mantissa, and the bits of -1.
 _UNIT_STEP = {"float16": 0x6400, "bfloat16": 0x4300}
+_MANTISSA = {"float16": 10, "bfloat16": 7}
 _MINUS_ONE = {"float16": 0xBC00, "bfloat16": 0xBF80}
 
 
+def _as_float(word: Expr, mask: int, flipped: int) -> Expr:
+    return ptx.compute("lop3.b32", "uint32", word, ptx.twice(mask), ptx.twice(flipped), AND_XOR)
+
+
 def unpack(matrix: Matrix, words: list[Expr], scale: Expr) -> list[Expr]:
-    """Pairs of adjacent weights. `scale` has the group's scale in both halves.
+    """Pairs of adjacent weights, given the 16 bits of their group's scale.
 
-    A field goes into the low bits of a float whose last place is 1, and an exact subtraction
-    leaves its value. bfloat16 has room for 7 bits, so at 8 the sign goes into what is subtracted.
+    A field goes into the mantissa of a float in which its lowest bit is worth 1, and an exact
+    subtraction leaves its value. float16 has room for two nibbles, which saves a shift. bfloat16
+    has room for 7 bits, so at 8 the sign goes into what is subtracted.
     """
-    dtype, base, pairs = matrix.dtype, _UNIT_STEP[matrix.dtype], []
-
-    def as_float(word: Expr, mask: int, flipped: int = 0) -> Expr:
-        constants = ptx.twice(mask), ptx.twice(base | flipped)
-        return ptx.compute("lop3.b32", "uint32", word, *constants, AND_XOR)
-
+    dtype, bits, pairs = matrix.dtype, 16 // matrix.fields, []
+    sign, room = 2 ** (bits - 1), _MANTISSA[dtype]
+    scales = ptx.compute("mov.b32", "uint32", scale, scale)
     for word in words:
         for field in range(matrix.fields):
-            shifted = T.Bind(word >> T.uint32(field * 16 // matrix.fields))
-            if matrix.bits == 4:
-                raised, offset = as_float(shifted, 0xF, 8), ptx.twice(base | 8)
+            place = field % max(room // bits, 1) * bits
+            shifted = T.Bind(word >> T.uint32(field * bits - place))
+            base = _UNIT_STEP[dtype] - (place << room)
+            if bits <= room:
+                zero = base | (sign << place)
+                raised, offset = _as_float(shifted, (2**bits - 1) << place, zero), ptx.twice(zero)
             else:
-                raised, offset = as_float(shifted, 0x7F), as_float(shifted, 0x80)
+                raised, offset = _as_float(shifted, sign - 1, base), _as_float(shifted, sign, base)
             value = ptx.multiply_add_pairs(dtype, offset, ptx.twice(_MINUS_ONE[dtype]), raised)
-            pairs.append(ptx.multiply_add_pairs(dtype, value, scale))
+            pairs.append(ptx.multiply_add_pairs(dtype, value, scales))
     return pairs
 
 
@@ -55,7 +61,7 @@ def dequantize(matrix: Matrix) -> PrimFunc:
     def pairs(weight: Buffer, channel: Expr, i: Expr) -> list[Expr]:
         block = [channel, i // matrix.block_depth]
         address = weight.ptr_to([*block, matrix.locate(0, i)[0]])
-        scale = T.Bind(T.uint32(weight[*block, matrix.scale_unit(0, i)]) * T.uint32(0x10001))
+        scale = T.Bind(weight[*block, matrix.scale_unit(0, i)])
         return unpack(matrix, load("global", address, CHUNK // 2 // matrix.fields), scale)
 
     @T.prim_func
