@@ -21,6 +21,7 @@ from mlc_paged.server.errors import ApiError, hung_up, queue_full, too_slow
 from mlc_paged.server.metrics import Metrics
 
 MAX_BACKLOG = 2**16  # tokens that a stream's reader may fall behind by
+MAX_STEPS_AT_ONCE = 16  # so that a fast engine cannot keep the event loop to itself
 
 log = logging.getLogger(__name__)
 
@@ -197,10 +198,18 @@ class EngineClient:
             self._connection.send(message)
 
     def _receive(self) -> None:
-        try:
-            message = self._connection.recv()
-        except (EOFError, OSError):
-            return self.fail()
+        """Takes the steps that have piled up, so that each stream sends them in one write."""
+        for _ in range(MAX_STEPS_AT_ONCE):
+            try:
+                if not self._connection.poll():
+                    return
+                message = self._connection.recv()
+            except (EOFError, OSError):
+                self.fail()
+                return
+            self._handle(message)
+
+    def _handle(self, message: worker.Progress | worker.Verdict) -> None:
         if isinstance(message, worker.Progress):
             self.metrics.stats = message.stats
             for delta in message.deltas:
