@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import re
@@ -98,6 +99,7 @@ async def load(url: str, streams: int, args: Arguments) -> dict[str, float]:
             for prompt in random_prompts(args.rounds, args.prompt_tokens):
                 await _complete(session, url, body | {"prompt": prompt}, got)
 
+        gc.freeze()  # a full collection here would hold requests back for half a second
         started = time.perf_counter()
         await asyncio.gather(*(stream() for _ in range(streams)))
         row = {"streams": streams, "tokens_per_s": got.num_tokens / (time.perf_counter() - started)}

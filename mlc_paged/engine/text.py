@@ -53,6 +53,8 @@ class TextStream:
 
     def _hits_stop(self, piece: str) -> bool:
         self._held += piece
+        if not self._stops:
+            return False
         found = [index for stop in self._stops if (index := self._held.find(stop)) >= 0]
         if found:
             self._held, self.finish_reason = self._held[: min(found)], "stop"

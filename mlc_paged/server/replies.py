@@ -64,13 +64,14 @@ class Reply(ABC):
         with_usage = self.body.stream_options and self.body.stream_options.include_usage
         if with_usage:
             header["usage"] = None
+        before, _, after = _event(header | {"choices": [0]}).rpartition("0")  # encoded only once
         started: set[int] = set()
         try:
             async for pieces in self.call.pieces():
                 events = []
                 for piece in pieces:
                     choice = self._choice(piece, is_first=piece.choice not in started)
-                    events.append(_event(header | {"choices": [choice]}))
+                    events.append(before + json.dumps(choice) + after)
                     started.add(piece.choice)
                 yield "".join(events)
             if with_usage:

@@ -1,14 +1,19 @@
+import asyncio
 import json
 import os
 import random
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 
+from mlc_paged import SamplingParams
+from mlc_paged.options import EngineOptions
+from mlc_paged.server.client import EngineClient
 from tests.checkpoints import TINY, artifact_for
 from tests.commands import run
 from tests.server.conftest import serving, wait_for
@@ -206,3 +211,23 @@ def test_serving_loads_neither_torch_nor_the_compiler(server):
         files = " ".join(mapped.path for mapped in process.memory_maps())
         assert "libtorch" not in files
         assert "libtvm_compiler" not in files
+
+
+def test_a_server_that_falls_behind_takes_several_steps_at_once(cpu):
+    async def batch_sizes():
+        with client.listening():
+            call = client.submit([[1, 2, 3]], SamplingParams(max_tokens=12, ignore_eos=True))
+            sizes = []
+            async for pieces in call.pieces():
+                sizes.append(len(pieces))
+                time.sleep(0.5)  # keeps the event loop busy
+            return sizes
+
+    client = EngineClient(artifact_for(cpu, TINY), EngineOptions(num_blocks=16), 1)
+    try:
+        client.wait_until_ready()
+        sizes = asyncio.run(batch_sizes())
+    finally:
+        client.close()
+    assert sum(sizes) == 12
+    assert max(sizes) > 3
