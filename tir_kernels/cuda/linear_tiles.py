@@ -96,7 +96,7 @@ class Stream:
             start: T.let = (block.first_step + step) * self.units
             own = T.meta_var(self.stages.ptr_to([stage, 0, block.thread * CHUNK]))
             to: T.let = T.cuda.cvta_generic_to_shared(own) ^ block.zero
-            base: T.let = T.reinterpret("uint64", self.source.ptr_to([0, start]))
+            base: T.let = ptx.as_integer(self.source.ptr_to([0, start]))
             for turn in T.unroll(self.turns):
                 if turn * block.tile.threads + block.thread < rows * self.chunks:
                     ptx.copy(

@@ -43,6 +43,12 @@ def hidden_zero() -> Expr:
     return T.uint32(T.cuda.mov_sreg(32, "tid.y"))
 
 
+def as_integer(pointer: Expr) -> Expr:
+    """For sm_80, a pass of TVM fails on `T.reinterpret` of a pointer."""
+    source = "\n__device__ __forceinline__ uint64_t as_integer(void* p) { return (uint64_t)p; }\n"
+    return T.cuda.func_call("as_integer", pointer, source_code=source, return_type="uint64")
+
+
 def copy(to: Expr, source: Expr, *size: Expr, read_once: bool, run: int = 256) -> None:
     """Starts moving 16 bytes to an address in shared memory. With a `size` of 0, they are zeros.
 
