@@ -17,6 +17,7 @@ CROSS_TARGET = "cuda:sm_90a"
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other workers' cores
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+    os.environ.setdefault("MLC_PAGED_COMPILE_JOBS", "1")
 
 
 def pytest_addoption(parser):
@@ -73,11 +74,21 @@ class Machine:
 
 
 @pytest.fixture(scope="session")
-def libraries(request, tmp_path_factory):
+def shared_folder(request, tmp_path_factory):
     """Shared by pytest-xdist's workers, whose temporary folders lie side by side."""
     base = tmp_path_factory.getbasetemp()
-    base = base.parent if hasattr(request.config, "workerinput") else base
-    folder = request.config.getoption("--prebuilt") or base / "libraries"
+    return base.parent if hasattr(request.config, "workerinput") else base
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernel_cache(shared_folder):
+    """The tiny models have most of their kernels in common."""
+    os.environ.setdefault("MLC_PAGED_KERNEL_CACHE", str(shared_folder / "kernels"))
+
+
+@pytest.fixture(scope="session")
+def libraries(request, shared_folder):
+    folder = request.config.getoption("--prebuilt") or shared_folder / "libraries"
     folder.mkdir(parents=True, exist_ok=True)
     return folder.resolve()
 

@@ -3,12 +3,10 @@
 TVM and transformers take seconds to import, so they are imported only where work is due.
 """
 
-import functools
 import importlib.metadata
 import logging
 import time
 from dataclasses import asdict, replace
-from importlib import resources
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,6 +22,7 @@ from mlc_paged.artifact import (
 )
 from mlc_paged.compiler import convert, generation, tensor_checks
 from mlc_paged.compiler.checkpoints import Checkpoint, open_checkpoint
+from mlc_paged.compiler.code_key import code_key
 from mlc_paged.compiler.folder import Update, choose_folder, manifest_in, updating
 from mlc_paged.compiler.recipe import Plan, choose_precision, read_recipe
 from mlc_paged.compiler.repair import repair, with_checksums
@@ -71,22 +70,6 @@ def _if_current(
         log.warning("%s is missing or damaged, and is made again.", damaged)
         return None
     return part
-
-
-@functools.cache
-def code_key() -> str:
-    """Changes with the code that makes artifacts."""
-    roots = [
-        Path(str(resources.files(name)))
-        for name in ("tir_kernels", "relax_models", "mlc_paged.compiler")
-    ]
-    sources = [
-        path
-        for root in roots
-        for path in sorted(root.rglob("*"))
-        if path.suffix in (".py", ".cc", ".json")
-    ]
-    return digest(b"".join(path.read_bytes() for path in sources))
 
 
 def _config_key(checkpoint: Checkpoint, options_text: str) -> str:
@@ -250,7 +233,7 @@ def _compile(recipe: Recipe, target: Target, tuning: Entries, update: Update) ->
     from mlc_paged.compiler.toolchains import require_compilers
 
     require_compilers()
-    from mlc_paged.compiler.library import compile_library, shared_memory_bytes
+    from mlc_paged.compiler.library import compile_library
     from relax_models.exports import Exporter
     from relax_models.ops import make_ops
 
@@ -271,7 +254,7 @@ def _compile(recipe: Recipe, target: Target, tuning: Entries, update: Update) ->
     if tuning and not tuning.keys() & choices.used.keys():
         log.warning("No entry of the tuning is for this model's shapes and formats.")
     path = update.scratch / "compiled.so"
-    compile_library(module, target, path)
+    shared_memory_bytes = compile_library(module, target, path)
     path.rename(update.scratch / Library.name_for(path.read_bytes()))
     log.info("Compiled in %.0f s", time.monotonic() - started)
     return Library(
@@ -281,7 +264,7 @@ def _compile(recipe: Recipe, target: Target, tuning: Entries, update: Update) ->
         arch=target.arch,
         tvm_version=importlib.metadata.version("apache-tvm"),
         tuning=tuning,
-        shared_memory_bytes=shared_memory_bytes(module),
+        shared_memory_bytes=shared_memory_bytes,
     )
 
 

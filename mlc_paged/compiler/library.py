@@ -1,7 +1,8 @@
 """Compiles a Relax module and its kernels into a shared library."""
 
-import math
+import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,31 +10,15 @@ import tvm
 import tvm_ffi
 from tvm import IRModule, relax, tirx
 
-from mlc_paged.compiler.toolchains import cuda_passes, toolchain_for
-from mlc_paged.compiler.toolchains.tir_search import attributes, find_all
+from mlc_paged.compiler import lowering, workers
+from mlc_paged.compiler.kernel_cache import CompiledBatch, KernelCache, in_batches
+from mlc_paged.compiler.kernel_types import check_calls
+from mlc_paged.compiler.toolchains import cxx, toolchain_for
 from mlc_paged.target import Target
+from tir_kernels.deferred import DeferredKernel
 
-TIR_PIPELINE = "mlc_paged"
-DYNAMIC_SHARED_BYTES = "tirx.dyn_smem_bytes"  # what `SMEMPool.commit` leaves in a kernel
-
-
-def _kernel_shared_bytes(function: tirx.PrimFunc) -> int:
-    buffers = (allocation.buffer for allocation in find_all(function, tirx.AllocBuffer))
-    static = sum(
-        math.prod(map(int, buffer.shape)) * tvm.DataType(str(buffer.dtype)).itemsize
-        for buffer in buffers
-        if buffer.scope() == "shared"
-    )
-    return static + max(map(int, attributes(function, DYNAMIC_SHARED_BYTES)), default=0)
-
-
-def shared_memory_bytes(mod: IRModule) -> int:
-    """The most that a block of any kernel takes.
-
-    Scheduled kernels count as none: they have only static shared memory, which every GPU grants.
-    """
-    kernels = (f for f in mod.functions.values() if isinstance(f, tirx.PrimFunc))
-    return max(map(_kernel_shared_bytes, kernels), default=0)
+CACHE_VARIABLE = "MLC_PAGED_KERNEL_CACHE"
+MIN_ALLOCATION = 4096
 
 
 def _map_calls(function: relax.Function, op_name: str, rewrite: Any) -> relax.Function:
@@ -55,9 +40,8 @@ def _bucket_allocations(mod: IRModule, _context: Any) -> IRModule:
         (size,) = call.args[0].values
         if isinstance(size, tirx.IntImm):
             return call
-        rounded = size
-        for bits in range(40, 11, -1):
-            rounded = tirx.Select(size <= 2**bits, tirx.const(2**bits, "int64"), rounded)
+        leading_zeros = tirx.clz(tirx.max(size, MIN_ALLOCATION) - 1).astype("int64")
+        rounded = tirx.const(1, "int64") << (64 - leading_zeros)
         return relax.Call(
             call.op, [relax.ShapeExpr([rounded]), *call.args[1:]], call.attrs, call.ty_args
         )
@@ -85,51 +69,65 @@ def _relax_passes() -> tvm.transform.Pass:
     )
 
 
-@tirx.transform.prim_func_pass(opt_level=0)
-def _keep_locals_on_stack(function: tirx.PrimFunc, _mod: IRModule, _context: Any) -> tirx.PrimFunc:
-    """On the host, TVM would take even a scalar from the heap, and so out of LLVM's registers."""
+def kernel_calls(mod: IRModule) -> dict[DeferredKernel, list[relax.Call]]:
+    calls: dict[DeferredKernel, list[relax.Call]] = {}
 
-    def pin(allocation: tirx.AllocBuffer) -> tirx.AllocBuffer:
-        return tirx.AllocBuffer(
-            allocation.buffer, annotations={"disable_lower_builtin": tirx.const(1)}
-        )
+    def note(call: relax.Call) -> None:
+        if kernel := DeferredKernel.behind(call.op):
+            calls.setdefault(kernel, []).append(call)
 
-    return tvm_ffi.structural_map(function, (tirx.AllocBuffer, pin))
-
-
-def _tir_passes() -> tuple[Any, ...]:
-    """Scheduled (S-TIR) and thread-level (TIRx) functions each need their own lowering."""
-    lower_scheduled, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
-    lower_explicit = tirx.get_tir_pipeline("tirx")[0]
-
-    def is_scheduled(function: tirx.PrimFunc) -> bool:
-        return bool(function.attrs.get("s_tir", False))
-
-    @tvm.transform.module_pass(opt_level=0)
-    def lower(mod: IRModule, _context: Any) -> IRModule:
-        mod = cuda_passes.allow_overlap(mod)
-        lowered = lower_scheduled(tirx.transform.Filter(is_scheduled)(mod))
-        lowered.update(lower_explicit(tirx.transform.Filter(lambda f: not is_scheduled(f))(mod)))
-        return lowered
-
-    return (
-        lower,
-        lambda: tvm.transform.Sequential([_keep_locals_on_stack, finalize_host()]),
-        lambda: tvm.transform.Sequential([cuda_passes.wait_first, finalize_device()]),
-    )
+    for function in mod.functions.values():
+        if isinstance(function, relax.Function):
+            for block in function.body.blocks:
+                tvm_ffi.structural_walk([b.value for b in block.bindings], (relax.Call, note))
+    return calls
 
 
-tirx.register_tir_pipeline(TIR_PIPELINE, _tir_passes)
+def _link(
+    executable: relax.VMExecutable,
+    compiled: Sequence[CompiledBatch],
+    objects: Sequence[bytes],
+    path: Path,
+    scratch: Path,
+) -> None:
+    """The host's code finds a device's kernel by name, among the modules that it imports."""
+    (host,) = executable.mod.imports
+    for batch in compiled:
+        for kind, saved in batch.device_modules:
+            host.import_module(tvm_ffi.get_global_func(f"ffi.Module.load_from_bytes.{kind}")(saved))
+    files = []
+    for number, code in enumerate([*objects, *(batch.host_object for batch in compiled)]):
+        files.append(scratch / f"{number}.o")
+        files[-1].write_bytes(code)
+    executable.export_library(str(path), addons=list(map(str, files)))
 
 
-def compile_library(mod: IRModule, target: Target, path: Path) -> None:
+def compile_library(mod: IRModule, target: Target, path: Path, jobs: int | None = None) -> int:
+    """Gives the most shared memory that a block of any kernel takes.
+
+    `jobs` is the most processes that compile, and by default as many as the machine has room for.
+    """
     toolchain = toolchain_for(target)
     tvm_target = toolchain.tvm_target(target.arch)
-    with tempfile.TemporaryDirectory() as scratch:
-        objects = toolchain.prepare(target.arch, Path(scratch))
-        # TVM's pass can hoist an expression above its variable, and LLVM and NVRTC have their own.
-        with tvm_target, tvm.transform.PassContext(disabled_pass=["tirx.CommonSubexprElim"]):
-            executable = tvm.compile(
-                mod, tvm_target, relax_pipeline=_relax_passes(), tir_pipeline=TIR_PIPELINE
-            )
-        executable.export_library(str(path), addons=[str(file) for file in objects])
+    calls = kernel_calls(mod)
+    batches = in_batches(sorted(calls), target)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        sources = toolchain.prepare(target.arch, scratch)
+        folder = Path(os.environ.get(CACHE_VARIABLE) or scratch).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        cache = KernelCache(folder, target, scratch)
+        missing = [batch for batch in batches if cache.read(batch) is None]
+        with workers.helping(cache, missing, jobs or workers.max_jobs()):
+            with tvm_target, lowering.pass_context():
+                executable = tvm.compile(
+                    mod, tvm_target, relax_pipeline=_relax_passes(), tir_pipeline=lowering.PIPELINE
+                )
+            objects = [cxx.compile_object(source) for source in sources]
+            cache.fill(missing)
+            compiled = [cache.get(batch) for batch in batches]
+        parameters = {name: its for batch in compiled for name, its in batch.parameters.items()}
+        for kernel in calls:
+            check_calls(kernel.symbol, parameters[kernel.symbol], calls[kernel])
+        _link(executable, compiled, objects, path, scratch)
+    return max([lowering.shared_memory_bytes(mod), *(b.shared_memory_bytes for b in compiled)])

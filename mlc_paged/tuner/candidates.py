@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlc_paged.artifact import digest
-from mlc_paged.compiler.build import code_key
+from mlc_paged.compiler.code_key import code_key
 from mlc_paged.target import Target
 from mlc_paged.tuner.spaces import SPACES, Space
 from mlc_paged.tuner.spaces.base import Slot
@@ -57,7 +57,7 @@ class Candidate:
         else:
             module = attention_module(ops, slot.spec, kinds=[slot.kind])
         unfinished = self.path(folder).with_suffix(".part.so")
-        compile_library(module, target, unfinished)
+        compile_library(module, target, unfinished, jobs=1)  # the other cores have candidates too
         unfinished.rename(self.path(folder))
 
 

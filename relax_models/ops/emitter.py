@@ -7,32 +7,33 @@ from tvm import relax, tirx
 from tvm.relax import Expr, Var
 
 from relax_models.ops.values import Size
-from tir_kernels.quick_parser import quick_parser
-from tir_kernels.signature import ANY_ROWS, for_rows
+from tir_kernels.deferred import DeferredKernel, make_kernel
+from tir_kernels.signature import ANY_ROWS
 
 
 class Emitter:
     def __init__(self) -> None:
         self.builder = relax.BlockBuilder()
         self.rows = range(ANY_ROWS)  # the counts that the functions must serve
-        self._kernels: dict[tuple[Any, ...], relax.GlobalVar] = {}
+        self._kernels: dict[tuple[Any, ...], Expr] = {}
 
     def kernel(
         self, factory: Callable[..., tirx.PrimFunc], *parameters: Any, rows: range | None = None
-    ) -> relax.GlobalVar | None:
-        """Makes each distinct kernel once, so that compile time does not follow the layer count.
+    ) -> Expr | None:
+        """Names each distinct kernel once, so that compile time does not follow the layer count.
 
+        The factory runs when the library is compiled, so it must depend on its parameters alone.
         With `rows`, the host launches it only for those row counts.
         """
         if rows and (rows.stop <= self.rows.start or rows.start >= self.rows.stop):
             return None
         key = (factory, rows, *parameters)
         if key not in self._kernels:
-            with quick_parser():
-                function = factory(*parameters)
-            function = for_rows(function, rows) if rows else function
-            function = function.without_attr("global_symbol")
-            self._kernels[key] = self.builder.add_func(function, f"tir_{factory.__name__}")
+            if deferred := DeferredKernel.of(factory, parameters, rows):
+                self._kernels[key] = deferred.as_callee()
+            else:
+                function = make_kernel(factory, parameters, rows)
+                self._kernels[key] = self.builder.add_func(function, f"tir_{factory.__name__}")
         return self._kernels[key]
 
     def new(self, shape: Sequence[Size], dtype: str) -> Var:

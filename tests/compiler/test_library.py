@@ -1,11 +1,12 @@
 """What compiling does to CUDA kernels. None of it needs a GPU."""
 
 import re
+import shutil
 
 import pytest
 from tvm.script import tirx as T
 
-from mlc_paged.compiler.library import compile_library, shared_memory_bytes
+from mlc_paged.compiler.library import compile_library
 from mlc_paged.compiler.toolchains import cuda as cuda_toolchain
 from mlc_paged.target import Target
 from relax_models.ops import make_ops
@@ -67,11 +68,13 @@ def test_a_kernel_that_claims_a_wait_must_have_one(events):
         events("forgetful", kernel(True, False))
 
 
-def test_a_librarys_shared_memory_is_that_of_its_largest_kernel():
+def test_a_librarys_shared_memory_is_that_of_its_largest_kernel(tmp_path):
+    if not (cuda_toolchain._has_nvrtc() or shutil.which("nvcc")):
+        pytest.skip("needs NVRTC or nvcc")
     tuning = CUDA.tuning("sm_80")
     ops = make_ops(CUDA, tuning, "float16")
     ops.rows = range(1, 9)
     matrix = CudaRows(out_features=1024, in_features=1024, dtype="float16")
     add_gemm(ops, "logits", matrix, spec=SPEC)
-    needed = shared_memory_bytes(ops.builder.get())
+    needed = compile_library(ops.builder.get(), Target("sm_80"), tmp_path / "library.so")
     assert needed == tuning.linear(matrix, 8).shared_bytes(matrix) > 99 * 1024

@@ -1,7 +1,7 @@
 """What compiles a library for each back end: a module named after it, with two functions.
 
-`tvm_target(arch)` gives TVM's target. `prepare(arch, scratch)` sets TVM up, and gives object files
-to link in.
+`tvm_target(arch)` gives TVM's target. `prepare(arch, scratch)` sets TVM up, and gives C++ files
+to link in. A third, `batch_size()`, may ask for several kernels in each run of its compiler.
 """
 
 import importlib

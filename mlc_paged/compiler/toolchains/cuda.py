@@ -1,28 +1,33 @@
 """Makes TVM emit CUDA machine code, with or without a GPU or a CUDA toolkit on this machine."""
 
 import ctypes
-import functools
 import importlib.metadata
 import os
+import re
 import shutil
-import subprocess
-import tempfile
 from importlib import resources
 from pathlib import Path
 
 import tvm
 import tvm_ffi
-import tvm_ffi.libinfo
 from tvm.support import cc
 
+from mlc_paged.compiler.toolchains import cxx
 from mlc_paged.errors import UserError
 from mlc_paged.target.cuda import CUDA_EXTRA_HINT
 
-
-def _run(*command: str | Path) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise UserError(f"{command[0]} failed:\n{result.stderr.strip()}")
+# TVM's code starts with two of libcu++'s headers, which take NVRTC longer than most kernels do.
+_LIBCUXX_IMPORTS = re.compile(r"#include <cuda/std/cstdint>.*?::conditional;\s*}", re.DOTALL)
+_USED_OF_LIBCUXX = """
+using int8_t = signed char;  using uint8_t = unsigned char;
+using int16_t = short;       using uint16_t = unsigned short;
+using int32_t = int;         using uint32_t = unsigned;
+using int64_t = long long;   using uint64_t = unsigned long long;
+namespace std {
+template <class A, class B> constexpr bool is_same_v = false;
+template <class A> constexpr bool is_same_v<A, A> = true;
+}
+"""
 
 
 def _has_nvrtc() -> bool:
@@ -47,6 +52,7 @@ def _compile_with_nvrtc(source: str, arch: str) -> bytearray:
     options = [f"--gpu-architecture={arch}", "-default-device"]
     options.append("-DINFINITY=__int_as_float(0x7f800000)")  # NVRTC has no math.h
     options += [f"-I{pathfinder.find_nvidia_header_directory(name)}" for name in ("cudart", "cccl")]
+    source = _LIBCUXX_IMPORTS.sub(_USED_OF_LIBCUXX, source, count=1)
     source = "struct __align__(64) CUtensorMap { char opaque[128]; };\n" + source  # nor cuda.h
     options.append("--disable-warnings")
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, None, None)
@@ -66,7 +72,7 @@ def _compile_with_nvrtc(source: str, arch: str) -> bytearray:
 def _compile_with_nvcc(source: str, arch: str, scratch: Path) -> bytearray:
     (scratch / "kernels.cu").write_text(source)
     code = f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"
-    _run("nvcc", "--cubin", code, "-o", scratch / "kernels.cubin", scratch / "kernels.cu")
+    cxx.run("nvcc", "--cubin", code, "-o", scratch / "kernels.cubin", scratch / "kernels.cu")
     return bytearray((scratch / "kernels.cubin").read_bytes())
 
 
@@ -86,7 +92,7 @@ def _load_cuda_module_factory(scratch: Path) -> None:
         try:
             ctypes.CDLL(name)
         except OSError:
-            _run(
+            cxx.run(
                 cc.get_cc(),
                 "-shared",
                 "-xc++",
@@ -121,15 +127,9 @@ def prepare(arch: str, scratch: Path) -> list[Path]:
     compile_source("")  # an unknown architecture fails here, and not deep inside TVM
     _load_cuda_module_factory(scratch)
     tvm_ffi.register_global_func("tvm_callback_cuda_compile", compile_source, override=True)
-    (scratch / "cublas.o").write_bytes(_cublas_binding())
-    return [scratch / "cublas.o"]
+    return [Path(str(resources.files("tir_kernels.cuda") / "cublas.cc"))]
 
 
-@functools.cache
-def _cublas_binding() -> bytes:
-    """An object file."""
-    source = resources.files("tir_kernels.cuda") / "cublas.cc"
-    flags = ["-std=c++17", "-O1", "-fPIC", *(f"-I{p}" for p in tvm_ffi.libinfo.include_paths())]
-    with tempfile.TemporaryDirectory() as scratch:
-        _run(cc.get_cc(), *flags, "-c", str(source), "-o", Path(scratch, "cublas.o"))
-        return Path(scratch, "cublas.o").read_bytes()
+def batch_size() -> int:
+    """Each run of nvcc spends most of a second on headers."""
+    return 1 if _has_nvrtc() else 8

@@ -1,0 +1,26 @@
+"""Runs the machine's own compilers."""
+
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import tvm_ffi.libinfo
+from tvm.support import cc
+
+from mlc_paged.errors import UserError
+
+
+def run(*command: str | Path) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise UserError(f"{command[0]} failed:\n{result.stderr.strip()}")
+
+
+@functools.cache
+def compile_object(source: Path) -> bytes:
+    """An object file, from C++ that may use tvm-ffi."""
+    flags = ["-std=c++17", "-O1", "-fPIC", *(f"-I{p}" for p in tvm_ffi.libinfo.include_paths())]
+    with tempfile.TemporaryDirectory() as scratch:
+        run(cc.get_cc(), *flags, "-c", source, "-o", Path(scratch, "object.o"))
+        return Path(scratch, "object.o").read_bytes()
