@@ -24,6 +24,7 @@ DEFAULT_CACHE_TYPE = "vllm"
 DEFAULT_ARTIFACT_PATH = Path("dist")
 ARTIFACT_PATH_VARIABLE = "MLC_PAGED_ARTIFACT_PATH"
 DEFAULT_LORA_RANK, MAX_LORA_RANK = 16, 64
+USUAL_MAX_SEQS, LARGE_GPU_MAX_SEQS = 256, 1024
 NGRAM = "ngram"
 NO_PARSER = "none"
 
@@ -182,8 +183,8 @@ class EngineOptions:
     """The size of the cache. By default it follows from free memory."""
     gpu_memory_utilization: float = 0.9
     """The share of the GPU's memory for the weights, a step's working space and the cache."""
-    max_num_seqs: int = 256
-    """The most sequences in one step."""
+    max_num_seqs: int | None = None
+    """The most sequences in one step: by default 256, or 1024 on a GPU with 32 GiB to spare."""
     max_num_batched_tokens: int | None = None
     """The most tokens in one step: by default 8192 on a GPU and 512 on the CPU."""
     enable_prefix_caching: bool = True
@@ -246,7 +247,8 @@ class EngineOptions:
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, 2**23)
         check_integer("max_loras", self.max_loras, 1, 1024)
-        check_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
+        if self.max_num_seqs is not None:
+            check_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)
         check_integer("num_speculative_tokens", self.num_speculative_tokens, 1, 15)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above_least=True)
 

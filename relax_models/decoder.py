@@ -80,6 +80,7 @@ class Decoder:
         self.spec = spec
         self.step = step
         self.adapters = step.adapters  # of the rows that are left
+        self.adapters_plan = self._plan_adapters()
         self.attention_specs = attention_specs  # of each layer
         self.weight_plan = {weight.name: (i, weight) for i, weight in enumerate(weight_plan)}
         self.plans: dict[AttentionSpec, AttentionPlan] = {}
@@ -107,12 +108,13 @@ class Decoder:
             attended = self._attend(index, normed)
             if rows is not None and index + 1 == len(spec.layers):
                 # The other tokens' work ends with the cache.
-                residual = ops.gather_rows(residual, rows)
-                attended = ops.gather_rows(attended, rows)
-                per_layer = None if per_layer is None else ops.gather_rows(per_layer, rows)
                 if self.adapters:
                     slots = ops.gather_items(self.adapters.slots, rows)
                     self.adapters = replace(self.adapters, slots=slots)
+                    self.adapters_plan = self._plan_adapters()
+                residual = ops.gather_rows(residual, rows)
+                attended = ops.gather_rows(attended, rows)
+                per_layer = None if per_layer is None else ops.gather_rows(per_layer, rows)
             normed = self._finish_layer(index, residual, attended, per_layer)
         stages = _scaling(spec.logit_scale)
         if spec.logit_cap:
@@ -214,6 +216,11 @@ class Decoder:
         scores = self.ops.linear(routed_by, self._linear(f"{name}.router"))
         return self.ops.mix_experts(x, scores, layer)
 
+    def _plan_adapters(self) -> Var | None:
+        """Another kernel must come between this and the first use of its result."""
+        adapters = self.adapters
+        return self.ops.plan_adapters(adapters.slots, adapters.values) if adapters else None
+
     def _project(self, x: Var | Normed, name: str, stages: Sequence[Stage]) -> Var:
         """By one of a layer's matrices."""
         if self.adapters and (adapted := self.adapters.layout.matrices.get(name)):
@@ -228,6 +235,7 @@ class Decoder:
                 inputs=x,
                 shape=shape,
                 slots=self.adapters.slots,
+                plan=self.adapters_plan,
                 adapters=self.adapters.values,
                 down_start=adapted.down_start,
                 up_start=adapted.up_start,

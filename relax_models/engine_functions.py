@@ -28,10 +28,10 @@ def add_engine_functions(ops: Ops, vocab_size: int, weight_plan: Sequence[Weight
         tensor("board", sizes("cells")),
         tensor("tokens", sizes("count")),
     )
-    formats = {weight.matrix.name: weight.matrix for weight in weight_plan if weight.matrix}
+    formats = {weight.matrix.dummy_name: weight.matrix for weight in weight_plan if weight.matrix}
     for name, matrix in formats.items():
         ops.export_kernel(
-            f"_fill_dummy_{name.replace('-', '_')}",
+            f"_fill_dummy_{name}",
             ops.kernel(simple.fill_dummy, matrix, ops.backend),
             *sizes("seed"),
             tensor("flat", sizes("length"), matrix.storage_dtype),

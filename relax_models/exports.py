@@ -39,7 +39,7 @@ class Exporter:
         self.spec = spec
         self.weight_plan = weight_plan
         self.cache_type = cache_type
-        self.adapter_layout = AdapterLayout(weight_plan, spec.lora_rank)
+        self.adapter_layout = AdapterLayout(weight_plan, spec.lora_rank, ops.backend)
         self.one_table = cache.plan_one_table(spec, BLOCK_SIZES[cache_type])
         self.groups = cache.plan_groups(spec, BLOCK_SIZES[cache_type])
         self.attention_specs = [

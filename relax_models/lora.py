@@ -9,7 +9,9 @@ import numpy as np
 
 from relax_models.sources import Source
 from relax_models.weights import FACTORS, WeightSpec
+from tir_kernels.backend import Backend
 from tir_kernels.formats.quantized import Array, as_floats
+from tir_kernels.lora import RANK_STEP
 
 _ADAPTED = re.compile(r"(layers\.\d+\.(?:qkv|out|gate_up|down))(?:_part\d+)?")
 
@@ -32,8 +34,10 @@ class Adapted:
 
 
 class AdapterLayout:
-    def __init__(self, weight_plan: Sequence[WeightSpec], rank: int) -> None:
-        self.rank = rank
+    def __init__(self, weight_plan: Sequence[WeightSpec], max_rank: int, backend: Backend) -> None:
+        self.max_rank = max_rank
+        self.in_rows = backend.adapters_in_rows
+        self.rank = rank = max_rank + (-max_rank % RANK_STEP if self.in_rows else 0)  # as stored
         self.matrices: dict[str, Adapted] = {}
         self.num_elements = 0
         self._weight_names = {weight.name for weight in weight_plan}
@@ -58,7 +62,13 @@ class AdapterLayout:
             }
             for name, matrix in self.matrices.items()
         ]
-        return {"rank": self.rank, "num_elements": self.num_elements, "matrices": matrices}
+        return {
+            "max_rank": self.max_rank,
+            "rank": self.rank,
+            "in_rows": self.in_rows,
+            "num_elements": self.num_elements,
+            "matrices": matrices,
+        }
 
 
 def _describe(source: Source) -> dict[str, Any]:

@@ -52,6 +52,7 @@ def _of_weight(weight: WeightSpec) -> Fields:
         "dtype": weight.dtype,
         "bits": weight.matrix.bits if weight.matrix else None,
         "format": weight.matrix.name if weight.matrix else None,
+        "dummy_name": weight.matrix.dummy_name if weight.matrix else None,
     }
 
 

@@ -55,7 +55,13 @@ def greedy(folder, prompt, count, **options):
     return _greedy(folder, tuple(map(int, prompt)), count, tuple(options.items()))
 
 
-def _float8_rows(stored):
+def _float8_rows(matrix, stored):
+    count = matrix.out_features
+    values = stored[:count].view("float8_e4m3fn").astype(np.float64)
+    return (values * stored[count:].view("<f4").ravel()[:count, None])[:, None]
+
+
+def _float8_panels(_matrix, stored):
     """`[panels, 16, inputs]`"""
     panels, blocks, _ = stored.shape
     values = np.ascontiguousarray(stored[..., :1024]).view("float8_e4m3fn").astype(np.float64)
@@ -85,6 +91,8 @@ def _integer_rows(matrix, stored):
     fields = by_input(words[..., None] >> shifts & 2**bits - 1)
     if matrix.scheme == "e2m1":
         levels = np.array(matrix.table)[fields]
+    elif matrix.scheme == "e4m3_blocks":
+        levels = fields.astype(np.uint8).view("float8_e4m3fn").astype(np.float64) / 256
     elif extra := matrix.bits - bits:
         words = section(matrix.high_units, None, "<u4").astype(np.int64)
         # By word, pair of steps, byte of a unit, step of the pair, and unit: the inputs' order.
@@ -102,8 +110,12 @@ def stored_weights(spec, stored):
     """Undoes the packing of a matrix: each source's rows in float64, as the kernels read them."""
     matrix = spec.matrix
     if matrix.bits:
-        padded = _float8_rows(stored) if matrix.scheme == "e4m3" else _integer_rows(matrix, stored)
-        rows = padded[..., : matrix.in_features]
+        decoders = {
+            "cuda-e4m3": _float8_rows,
+            "panels-e4m3": _float8_panels,
+            "panels-e4m3-blocks": _float8_panels,
+        }
+        rows = decoders.get(matrix.name, _integer_rows)(matrix, stored)[..., : matrix.in_features]
     else:
         rows = stored[:, None] if stored.ndim == 2 else stored.transpose(0, 2, 1)
     sources, start = [], 0

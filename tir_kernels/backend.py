@@ -30,6 +30,8 @@ class Backend(ABC):
     """Its GEMMs take gate and up rows in turns, where the format has a `gate_panel`."""
     has_experts: ClassVar[bool] = False
     """It has kernels for a mixture of experts."""
+    adapters_in_rows: ClassVar[bool] = False
+    """LoRA's factors are stored as PEFT has them, with a row for each of their outputs."""
     has_thread_blocks: ClassVar[bool]
     """Kernels are grids of thread blocks, and not parallel loops over vectors."""
     key_lanes: ClassVar[int]

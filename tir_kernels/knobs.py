@@ -4,11 +4,16 @@ import math
 from dataclasses import dataclass
 
 from tir_kernels.formats import WeightFormat
-from tir_kernels.formats.grouped import GROUP, GroupedIntegers
+from tir_kernels.formats.float8 import CudaFloat8Rows, CudaQuantized
+from tir_kernels.formats.grouped import GROUP, CudaIntegers
 from tir_kernels.formats.plain import PANEL
 from tir_kernels.layout import RUN, AttentionSpec
 
+ANY_ROWS = 2**31
 WARP_ROWS = 16  # the height of an mma
+FRAGMENT = 64  # and of a wgmma
+STAGED_ROWS = 32  # tokens whose results a many-row GEMM passes through shared memory at a time
+MAX_SPLITS = 4  # of a many-row GEMM's K
 
 
 def row_units(spec: AttentionSpec, dims: int) -> int:
@@ -78,7 +83,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class LinearTile:
-    """The shape of a CUDA GEMM's block. Tuning files have these names."""
+    """The shape of a few-row GEMM's block. Tuning files have these names."""
 
     rows: int  # M: tokens
     channels: int  # N: output features
@@ -118,13 +123,13 @@ class LinearTile:
 
     def step_units(self, matrix: WeightFormat) -> int:
         """The 16-bit units of one channel in a stage."""
-        if isinstance(matrix, GroupedIntegers):
+        if isinstance(matrix, CudaQuantized):
             return self.depth // matrix.block_inputs * matrix.block_units
         return self.depth
 
     def weight_stride(self, matrix: WeightFormat) -> int:
         """Of a channel in shared memory. An odd number of groups avoids bank conflicts."""
-        if isinstance(matrix, GroupedIntegers):
+        if isinstance(matrix, CudaQuantized):
             group = GROUP // matrix.fields
             return (math.ceil(self.step_units(matrix) / group) | 1) * group
         return self.depth
@@ -134,8 +139,65 @@ class LinearTile:
         return max(self.stages * stage, 4 * math.prod(self.results_shape)) + 4 * self.rows
 
     def check(self, matrix: WeightFormat, shared_bytes: int, has_clusters: bool) -> None:
-        if isinstance(matrix, GroupedIntegers):
+        if isinstance(matrix, CudaQuantized):
             step = matrix.block_inputs
             _require(self.depth % step == 0, f"quantized weights need a depth in steps of {step}")
         _require(has_clusters or self.splits == 1, "splits need sm_90 or later")
         _require(self.shared_bytes(matrix) <= shared_bytes, "it needs too much shared memory")
+
+
+@dataclass(frozen=True)
+class WgmmaTile:
+    """The shape of a many-row GEMM's block, on sm_90a."""
+
+    rows: int  # tokens
+    warpgroups: int
+    fragments: int  # of 64 channels, for each warpgroup
+    weight_stages: int
+    input_stages: int
+    cluster: int = 1  # blocks that share their reads of the inputs
+    blocks: int = 1  # on a multiprocessor
+
+    def __post_init__(self) -> None:
+        _require(self.rows in (64, 128, 192, 256), "rows must be 64, 128, 192 or 256")
+        _require(0 < self.channels <= 256, "it must have from 1 to 4 fragments in all")
+        _require(self.rows * self.fragments <= 256, "its sums do not fit a thread's registers")
+        _require(min(self.weight_stages, self.input_stages) >= 2, "it needs 2 stages of each")
+        _require(self.cluster in (1, 2), "cluster must be 1 or 2")
+        _require(self.blocks in (1, 2), "blocks must be 1 or 2")
+
+    @property
+    def channels(self) -> int:
+        return FRAGMENT * self.fragments * self.warpgroups
+
+    def channel_tiles(self, matrix: WeightFormat) -> int:
+        """Each is a whole cluster's."""
+        return math.ceil(matrix.out_features / (self.channels * self.cluster))
+
+    @staticmethod
+    def widens(matrix: WeightFormat) -> bool:
+        """Whether the weights pass through registers."""
+        return isinstance(matrix, CudaIntegers)
+
+    def moves_registers(self, matrix: WeightFormat) -> bool:
+        """Whether the multiplying warps need more than an even share of them."""
+        is_large = self.rows * self.fragments > 192 or self.fragments > 1
+        return self.warpgroups > 1 and self.widens(matrix) and is_large and self.blocks == 1
+
+    @staticmethod
+    def num_steps(matrix: WeightFormat) -> int:
+        if isinstance(matrix, CudaIntegers):
+            return matrix.num_blocks
+        return math.ceil(matrix.in_features / (128 if isinstance(matrix, CudaFloat8Rows) else 64))
+
+    @staticmethod
+    def weight_units(matrix: WeightFormat) -> int:
+        """Of a channel in a stage. An odd number of 16 bytes avoids bank conflicts."""
+        return matrix.block_units | 8 if isinstance(matrix, CudaIntegers) else 64
+
+    def shared_bytes(self, matrix: WeightFormat, has_16_bit_results: bool) -> int:
+        weights = 2 * self.weight_stages * self.channels * self.weight_units(matrix)
+        inputs = 128 * self.input_stages * self.rows
+        staged = 4 * STAGED_ROWS * (self.channels + 8 * self.warpgroups) * has_16_bit_results
+        scales_and_barriers = 1024 * (self.warpgroups + 2)
+        return weights + inputs + staged + scales_and_barriers

@@ -2,7 +2,9 @@
 
 `adapters` is `[slots, elements]`. For each matrix a slot holds `down`, `[inputs, parts × rank]`,
 and `up`, `[rank, outputs]`. A part is a run of outputs with one module's factors, such as the keys.
-A token's slot is negative if it has no adapter.
+A token's slot is -1 if it has no adapter.
+
+A back end with `adapters_in_rows` has both factors transposed, and ranks in steps of RANK_STEP.
 """
 
 import itertools
@@ -14,6 +16,9 @@ from tvm.tirx import Expr, PrimFunc
 
 from tir_kernels.backend import Backend
 from tir_kernels.schedule import size, spread, wide
+
+MAX_SLOTS = 1024
+RANK_STEP = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +32,16 @@ class LowRank:
     @property
     def inner_width(self) -> int:
         return len(self.widths) * self.rank
+
+    def down_index(self, i: Expr, column: Expr) -> Expr:
+        if self.backend.adapters_in_rows:
+            return column * self.in_features + i
+        return i * self.inner_width + column
+
+    def up_index(self, r: int, column: Expr) -> Expr:
+        if self.backend.adapters_in_rows:
+            return column * self.rank + r
+        return r * sum(self.widths) + column
 
     def operands(self, tokens: Expr) -> tuple[te.Tensor, te.Tensor, tirx.Var]:
         """The tokens' slots, the adapters, and where in a slot the factor starts."""
@@ -46,7 +61,7 @@ def shrink(shape: LowRank, x_dtype: str) -> PrimFunc:
 
     def element(token: Expr, column: Expr) -> Expr:
         slot = wide(tirx.max(slots[token], 0))
-        factor = adapters[slot, start + wide(i) * shape.inner_width + column]
+        factor = adapters[slot, start + shape.down_index(wide(i), column)]
         return te.sum(x[token, i].astype("float32") * factor.astype("float32"), axis=i)
 
     out = te.compute((x.shape[0], shape.inner_width), element, name="shrink")
@@ -68,7 +83,7 @@ def expand(shape: LowRank) -> PrimFunc:
         slot = wide(slots[token])
         update = sum(
             inner[token, part * shape.rank + r]
-            * adapters[slot, start + r * width + column].astype("float32")
+            * adapters[slot, start + shape.up_index(r, column)].astype("float32")
             for r in range(shape.rank)
         )
         return tirx.if_then_else(slot >= 0, result[token, column] + update, result[token, column])

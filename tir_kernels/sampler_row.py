@@ -9,14 +9,14 @@ import numpy as np
 
 FIELDS: dict[str, np.int32 | np.float32] = {
     "logit_row": np.int32(-1),  # negative for a padding row
-    "cell": np.int32(0),  # in `board`, and in `scratch`, where a sampled row leaves probabilities
+    "cell": np.int32(0),  # in `board`, and in `scratch`, where a draft leaves its probabilities
     "out": np.int32(0),  # in `results`: the token, its logprob, then top tokens with theirs
     "given": np.int32(-1),  # if not negative, this token is scored and none is picked
     "num_logprobs": np.int32(-1),  # top tokens to report; if negative, nothing is scored
     "key_low": np.int32(0),  # 64 bits that fix the noise
     "key_high": np.int32(0),
     "top_k": np.int32(0),
-    "proposal": np.int32(0),  # if negative, names a drafted token, for rejection sampling
+    "proposal": np.int32(0),  # for rejection sampling: a drafted token's name, or IS_DRAFT
     "mask": np.int32(0),  # if positive, where in `data` a bit for each allowed token starts
     "edits": np.int32(0),  # triples of a token, its count in the output (-1 if unseen), a bias
     "num_edits": np.int32(0),
@@ -32,6 +32,8 @@ FIELDS: dict[str, np.int32 | np.float32] = {
 }
 ROW = np.dtype([(name, value.dtype) for name, value in FIELDS.items()])
 
+IS_DRAFT = 1
+"""The `proposal` of a row that a later one will name."""
 NO_TOKEN = -1
 """The result where the logits are not finite, or nothing is allowed."""
 

@@ -54,6 +54,7 @@ class Row:
             word = data[index * len(FIELDS) + number]
             is_float = default.dtype == "float32"
             self.field[name] = T.Bind(T.reinterpret("float32", word) if is_float else word)
+        self.is_in_rejection = self.field["proposal"] != 0
         name = self.field["proposal"]  # a draft that failed has left no probabilities
         self.field["proposal"] = T.Bind(
             T.if_then_else(name < 0, T.Select(board[-1 - name] < 0, 0, name), 0)
@@ -205,21 +206,51 @@ class Row:
     ) -> Expr:
         """Stores the probabilities, and runs the race on what the draft's leave of them."""
         scan, proposal = self.scan, self.field["proposal"]
-        (score, whole), share = scan.accumulator(-math.inf), scan.accumulator(0)[0]
+        share, whole = scan.accumulator(0)
         T.buffer_store(share, weight(x) * (1.0 / total), [whole])
         T.buffer_store(self.scratch, share[whole], [scan.row, place])
         with T.If(proposal < 0), T.Then():
             T.buffer_store(
                 share, share[whole] - self.scratch[T.int64(-1 - proposal), place], [whole]
             )
+        return self._race_score(share[whole], index, best)
+
+    def _race_score(self, share: Expr, index: Expr, best: Expr) -> Expr:
+        scan = self.scan
+        score, whole = scan.accumulator(-math.inf)
         u = self.uniform(index)
         # The noise is at least u, so most elements lose before any logarithm is taken.
-        with T.If(scan.any(share[whole] > T.max(best, 0.0) * u)), T.Then():
+        with T.If(scan.any(share > T.max(best, 0.0) * u)), T.Then():
             noise = T.Select(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -T.log(1.0 - u))
-            T.buffer_store(
-                score, scan.where(share[whole] > 0.0, share[whole] / noise, -math.inf), [whole]
-            )
+            T.buffer_store(score, scan.where(share > 0.0, share / noise, -math.inf), [whole])
         return score[whole]
+
+    @T.inline
+    def _draw_alone(self, weight: Weight) -> None:
+        """A winner that lies inside top_p has also won among those that do. So this races first,
+        and again above the winner only if it must, where finding the cut-off takes a dozen passes.
+        """
+        scan, top_p = T.meta_var((self.scan, self.field["top_p"]))
+        target: T.float32 = -1.0
+        is_open: T.int32 = 1
+        while is_open > 0:
+            self.token[0] = scan.argmax(
+                lambda x, i, _, best: self._race_score(T.Bind(weight(x)), i, best)
+            )[1]
+            is_open = 0
+            if top_p < 1.0 and self.token[0] >= 0:
+                own: T.float32 = self.scratch[scan.row, self.token[0]]
+                total, likelier, next_logit = T.meta_var(
+                    scan.reduce(
+                        ("sum", lambda x, _: weight(x)),
+                        ("sum", lambda x, _: scan.where(x > own, weight(x), 0)),
+                        ("min", lambda x, _: scan.where(x > own, x, math.inf)),
+                    )
+                )
+                target = T.Select(target < 0.0, top_p * total, target)
+                if likelier >= target and likelier > 0.0:
+                    self.floor[0] = next_logit
+                    is_open = 1
 
     @T.inline
     def draw(self, peak: Expr) -> None:
@@ -232,6 +263,15 @@ class Row:
         self.floor[0] = peak + T.max(T.log2(field["min_p"]), -100.0) / scale
         if field["top_k"] > 0:
             self._raise_floor(peak, lambda _: scan.broadcast(1), T.float32(field["top_k"]))
+        if self.is_in_rejection:
+            self._draw_with_probabilities(peak, weight)
+        else:
+            self._draw_alone(weight)
+
+    @T.inline
+    def _draw_with_probabilities(self, peak: Expr, weight: Weight) -> None:
+        """Rejection sampling needs those of the draft and of the target."""
+        scan, field = T.meta_var((self.scan, self.field))
         total: T.float32 = scan.reduce(("sum", lambda x, _: weight(x)))[0]
         if field["top_p"] < 1.0:
             self._raise_floor(peak, weight, field["top_p"] * total)

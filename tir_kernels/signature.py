@@ -3,7 +3,7 @@
 from tvm import tirx
 from tvm.tirx import PrimFunc
 
-ANY_ROWS = 2**31
+from tir_kernels.knobs import ANY_ROWS as ANY_ROWS
 
 
 def with_optional(function: PrimFunc, **present: bool) -> PrimFunc:

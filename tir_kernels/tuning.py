@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Any
 
-from tir_kernels.knobs import CpuTile, LinearTile, Splitting, Tile
+from tir_kernels.knobs import CpuTile, LinearTile, Splitting, Tile, WgmmaTile
 from tir_kernels.layout import AttentionSpec
 
 Entries = dict[str, dict[str, int]]
@@ -21,6 +21,7 @@ KNOBS = {
     "decode": Tile,
     "prefill": Tile,
     "linear": LinearTile,
+    "wgmma": WgmmaTile,
     "registers": CpuTile,
 }
 
@@ -69,10 +70,15 @@ class Tuning(ABC):
         name = f"splitting/{self._shape(spec)}"
         return self._choose(name, self.default_splitting(spec), Splitting.check)
 
-    def _choose(self, name: str, default: Any, check: Callable[[Any], None] | None = None) -> Any:
+    def _entry(self, name: str) -> Any:
+        """Its knobs, or None."""
         key = f"{self.arch}/{name}"
         values = self.entries.get(key, measured_entries().get(key))
-        knobs = default if values is None else parse_entry(key, values)
+        return None if values is None else parse_entry(key, values)
+
+    def _choose(self, name: str, default: Any, check: Callable[[Any], None] | None = None) -> Any:
+        key = f"{self.arch}/{name}"
+        knobs = self._entry(name) or default
         self.used[key] = knobs
         if check:
             with _blaming(key):

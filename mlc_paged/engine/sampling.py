@@ -14,7 +14,7 @@ from mlc_paged.engine.grammar.matcher import Grammar
 from mlc_paged.engine.messages import Request
 from mlc_paged.runtime.checks import IntArray
 from mlc_paged.runtime.steps import Sample
-from tir_kernels.sampler_row import row_with
+from tir_kernels.sampler_row import IS_DRAFT, row_with
 
 GREEDY_BELOW = 1e-5  # as in vLLM; smaller temperatures would only overflow
 _TINY = 1e-30  # a positive setting must stay positive in float32
@@ -171,7 +171,7 @@ class Sampler:
             self.settings,
             key,
             -1 if for_draft else self.num_logprobs,
-            proposal=proposal if self.uses_rejection else 0,
+            proposal=(IS_DRAFT if for_draft else proposal) if self.uses_rejection else 0,
             mask=self.mask_after(len(recent)),
             edits=self._edits_at(position),
             recent=tuple(recent) if self._has_penalties else (),

@@ -14,10 +14,10 @@ from mlc_paged.engine.scheduler import Limits, Scheduler
 from mlc_paged.engine.speculation import Drafter, ModelDrafter, NgramDrafter
 from mlc_paged.errors import UserError
 from mlc_paged.lora.store import AdapterStore
-from mlc_paged.options import NGRAM, EngineOptions
+from mlc_paged.options import LARGE_GPU_MAX_SEQS, NGRAM, USUAL_MAX_SEQS, EngineOptions
 from mlc_paged.runtime.adapter_slots import AdapterSlots
 from mlc_paged.runtime.executor import Executor
-from mlc_paged.runtime.memory import choose_num_blocks
+from mlc_paged.runtime.memory import choose_num_blocks, has_ample_memory
 from mlc_paged.runtime.model import CompiledModel
 from mlc_paged.text.tokenizer import Tokenizer
 
@@ -47,6 +47,16 @@ def _check_draft(target: Path, tokenizer: Tokenizer, draft: Path) -> None:
         )
 
 
+def _default_max_seqs(models: list[CompiledModel], options: EngineOptions) -> int:
+    """A user who sizes the cache may have left no room for more logits."""
+    is_large = (
+        models[0].device.gains_from_large_batches
+        and options.num_blocks is None
+        and has_ample_memory(models, options.gpu_memory_utilization)
+    )
+    return LARGE_GPU_MAX_SEQS if is_large else USUAL_MAX_SEQS
+
+
 def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -> Engine:
     """A draft model in `options` must be an artifact."""
     folders = [artifact]
@@ -68,10 +78,11 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
         named = options.named_adapters.values()
         store = AdapterStore(model, named, max_cached=options.max_cpu_loras or CACHED_ADAPTERS)
     step_tokens = options.max_num_batched_tokens or model.device.step_tokens
+    max_seqs = options.max_num_seqs or _default_max_seqs(models, options)
     limits = Limits(
-        max_seqs=options.max_num_seqs,
+        max_seqs=max_seqs,
         max_tokens=step_tokens,
-        max_samples=options.max_num_seqs + EXTRA_SAMPLES,
+        max_samples=max_seqs + EXTRA_SAMPLES,
         max_adapters=slots.count if slots else 0,
     )
     num_blocks = choose_num_blocks(

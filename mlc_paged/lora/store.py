@@ -48,8 +48,8 @@ class AdapterStore:
         shapes = {part["module"]: part["shape"] for matrix in matrices for part in matrix["parts"]}
         peft_files.check_shapes(updates, shapes)
         rank = max(update.rank for update in updates.values())
-        if rank > self._layout["rank"]:
-            raise UserError(f"its rank is {rank}, and max_lora_rank is {self._layout['rank']}.")
+        if rank > self._layout["max_rank"]:
+            raise UserError(f"its rank is {rank}, and max_lora_rank is {self._layout['max_rank']}.")
         values = np.zeros(self._layout["num_elements"], self._model.metadata["dtype"])
         with np.errstate(over="ignore"):
             for matrix in matrices:
@@ -65,8 +65,12 @@ class AdapterStore:
         rank, parts = self._layout["rank"], matrix["parts"]
         rows = [np.concatenate([np.arange(*run) for run in part["rows"]]) for part in parts]
         ends = np.cumsum([len(own) for own in rows])
-        down = values[matrix["down_start"] : matrix["up_start"]].reshape(-1, len(parts), rank)
-        up = values[matrix["up_start"] :][: rank * ends[-1]].reshape(rank, -1)
+        down = values[matrix["down_start"] : matrix["up_start"]]
+        up = values[matrix["up_start"] :][: rank * ends[-1]]
+        if self._layout["in_rows"]:
+            down, up = down.reshape(len(parts), rank, -1).transpose(2, 0, 1), up.reshape(-1, rank).T
+        else:
+            down, up = down.reshape(-1, len(parts), rank), up.reshape(rank, -1)
         factors = self._column_factors(matrix["column_factors"])
         for number, (part, own, end) in enumerate(zip(parts, rows, ends, strict=True)):
             if update := updates.get(part["module"]):

@@ -27,6 +27,8 @@ class Device(ABC):
     """Steps are padded to a few shapes, whose launches are recorded once."""
     step_tokens: ClassVar[int]
     """The default of `max_num_batched_tokens`."""
+    gains_from_large_batches: ClassVar[bool] = False
+    """A token still gets cheaper beyond a few hundred sequences."""
     copy_bytes: ClassVar[int]
     """Weights are read and copied in pieces of this size."""
     reserved_bytes: ClassVar[int] = 0

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,11 +16,12 @@ from mlc_paged.runtime.model import CompiledModel
 from mlc_paged.runtime.packing import Shape, pack, with_masks
 from mlc_paged.runtime.queue import LateInputs, Work
 from mlc_paged.runtime.step_inputs import StepInputs
-from mlc_paged.runtime.steps import Results, Sample, Span
+from mlc_paged.runtime.steps import BlockTable, Results, Sample, Span
 from mlc_paged.runtime.tensors import view
 
 TARGET, DRAFT = 0, 1
 MAX_PADDED_ROWS = 512  # past this, padding short drafts costs more than a graph saves
+WARM_UP_SPAN = 32  # tokens, and so more than a decode step takes
 
 LateMasks = Callable[[], dict[int, IntArray]] | None  # by the numbers of their samples
 
@@ -95,6 +97,24 @@ class Executor:
         """A draft step's time over a target step's."""
         sizes = [weight_bytes(model.metadata["weights"]) for model in self.models]
         return sizes[DRAFT] / sizes[TARGET]
+
+    def warm_up(self, max_seqs: int, max_tokens: int) -> None:
+        """Runs a step of each size, so that no request waits for kernels, memory or a graph.
+
+        They all write into the first block, so the cache must be unused.
+        """
+        blocks = array("i", [0] * math.ceil(WARM_UP_SPAN / self.block_size))
+        prefills = [
+            math.ceil(max_tokens / WARM_UP_SPAN / 2**i) for i in range(max_tokens.bit_length())
+        ]
+        decodes = [min(_batch_bucket(seqs), max_seqs) for seqs in range(max_seqs, 0, -1)]
+        for length, counts in ((WARM_UP_SPAN, prefills), (1, decodes)):
+            for count in dict.fromkeys(counts):
+                samples = [Sample(span, length - 1) for span in range(min(count, max_seqs))]
+                for which in reversed(range(len(self.models))):  # a draft's step comes first
+                    tables = [BlockTable(blocks)] * len(self._inputs[which].suffixes)
+                    self.launch(which, [Span([0] * length, 0, tables)] * count, samples)
+        self.queue.wait()
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         def copy() -> None:

@@ -89,6 +89,6 @@ def dummy_weights(library: Any, specs: list[dict[str, Any]], device: Device) -> 
 
 
 def _fill_function(spec: dict[str, Any]) -> str:
-    if "format" not in spec:  # a library of format version 1
+    if "dummy_name" not in spec:  # a library of format version 1
         return f"_fill_dummy{spec['bits'] or ''}"
-    return f"_fill_dummy_{spec['format'].replace('-', '_')}"
+    return f"_fill_dummy_{spec['dummy_name']}"

@@ -12,6 +12,7 @@ from mlc_paged.runtime.loading import weight_bytes
 from mlc_paged.runtime.model import CompiledModel
 
 MIN_USEFUL_TOKENS = 2**16  # leaves room for cached prefixes where few or short sequences run
+AMPLE_BYTES = 32 * GIB
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,16 @@ def _working_bytes(models: Sequence[CompiledModel], max_tokens: int, max_samples
     logit_rows = 4 * max(max_samples, MAX_PADDED_ROWS) + 2 * max_samples
     logit_bytes = 4 * logit_rows * scratch_width(models)
     return 4 * max_tokens * token_bytes + logit_bytes + models[0].device.reserved_bytes
+
+
+def has_ample_memory(models: Sequence[CompiledModel], utilization: float) -> bool:
+    """Whether the weights leave room for the cache and the logits of very large batches."""
+    weights = sum(weight_bytes(model.metadata["weights"]) for model in models)
+    device = models[0].device
+    return (
+        device.cache_budget(weight_bytes=weights, working_bytes=0, utilization=utilization)
+        >= AMPLE_BYTES
+    )
 
 
 def choose_num_blocks(

@@ -23,10 +23,12 @@ class LateInputs(NamedTuple):
 class Queue:
     """Runs each step at once. Every step reads `inputs` and writes `results`, both int32."""
 
+    initial_words = 2**18
+
     def __init__(self, device: tvm_ffi.Device, prepare_thread: Callable[[], None]) -> None:
         self.device = device
         self._prepare_thread = prepare_thread
-        self.inputs, self.results = (empty([2**18], "int32", device) for _ in range(2))
+        self.inputs, self.results = (empty([self.initial_words], "int32", device) for _ in range(2))
 
     def submit(
         self,

@@ -19,11 +19,12 @@ log = logging.getLogger(__name__)
 class EngineClient:
     """It outlives each engine, and belongs to the event loop."""
 
-    def __init__(self, tokenizer: Tokenizer, max_open_choices: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_queue_size: int) -> None:
         self.tokenizer = tokenizer
         self.metrics = Metrics()
         self.max_length = 0
-        self._max_open_choices = max_open_choices
+        self._max_queue_size = max_queue_size
+        self._max_open_choices = 0
         self._num_open_choices = 0
         self._engine: EngineProcess | None = None
         self._calls: dict[int, Call] = {}  # by the id of each of their requests
@@ -34,6 +35,7 @@ class EngineClient:
         """Until the engine fails, which ends every open call."""
         self._engine = engine
         self.max_length = ready.max_length
+        self._max_open_choices = ready.max_seqs + self._max_queue_size
         self.metrics.stats = ready.stats
         try:
             await self._dispatch(engine)

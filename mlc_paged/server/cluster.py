@@ -18,7 +18,7 @@ import psutil
 from mlc_paged import host
 from mlc_paged.artifact import Manifest
 from mlc_paged.errors import UserError
-from mlc_paged.options import NGRAM, ServerOptions
+from mlc_paged.options import LARGE_GPU_MAX_SEQS, NGRAM, ServerOptions
 from mlc_paged.server import ray_patches
 from mlc_paged.server.app import ServiceSettings
 from mlc_paged.server.link import Start
@@ -168,7 +168,9 @@ def deployed(
                 "num_cpus": 0 if takes_gpu else REPLICA_CPUS,
             },
             # Well above what an engine takes, so that its own limit is the one that answers 429.
-            max_ongoing_requests=engine.max_num_seqs + options.max_queue_size + MAX_UNROUTED,
+            max_ongoing_requests=(engine.max_num_seqs or LARGE_GPU_MAX_SEQS)
+            + options.max_queue_size
+            + MAX_UNROUTED,
             max_queued_requests=MAX_UNROUTED,
             max_constructor_retry_count=1,  # of the first start. Later ones are always retried
             health_check_period_s=2,

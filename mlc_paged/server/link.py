@@ -51,6 +51,7 @@ class StopChoice:
 @dataclass(frozen=True)
 class Ready:
     max_length: int  # of a prompt and its output
+    max_seqs: int  # in a step
     stats: dict[str, float]
 
 

@@ -20,8 +20,7 @@ log = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(self, start: link.Start, options: ServerOptions) -> None:
-        max_open_choices = start.options.max_num_seqs + options.max_queue_size
-        self.client = EngineClient(Tokenizer(start.artifact, start.chat), max_open_choices)
+        self.client = EngineClient(Tokenizer(start.artifact, start.chat), options.max_queue_size)
         self._start = start
         self._options = options
         self._first_is_ready = asyncio.Event()

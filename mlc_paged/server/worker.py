@@ -64,7 +64,11 @@ class Worker:
             threading.Thread(target=self.or_exit, args=[job], daemon=True).start()
         engine = self.engine = _load(start)
         gc.freeze()  # full collections would otherwise pause every stream
-        self.server.send(link.Ready(engine.admission.max_length, engine.stats()))
+        self.server.send(
+            link.Ready(
+                engine.admission.max_length, engine.scheduler.limits.max_seqs, engine.stats()
+            )
+        )
         while True:
             if not engine.has_work:
                 self.changes.get()()
@@ -137,6 +141,8 @@ def _load(start: link.Start) -> "Engine":
     engine.admission.grammars.warm_up()
     tokenizer.warm_up(for_prompts=False)
     executor = engine.executor
+    if executor.device.replays_graphs:
+        executor.warm_up(engine.scheduler.limits.max_seqs, engine.scheduler.limits.max_tokens)
     if not executor.device.is_asynchronous:
         engine.pacer = Pacer(executor.cheap_rows, executor.models[0].metadata["hidden_size"])
     return engine

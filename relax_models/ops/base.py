@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr, Var
 
 from relax_models.ops.emitter import Emitter
-from relax_models.ops.stages import Stage
+from relax_models.ops.stages import AddAdapters, Stage
 from relax_models.ops.values import (
     AttentionPlan,
     ExpertLayer,
@@ -23,7 +23,7 @@ from relax_models.ops.values import (
     tensor,
     width_of,
 )
-from tir_kernels import plan, pointwise, simple
+from tir_kernels import lora, plan, pointwise, simple
 from tir_kernels.backend import Backend
 from tir_kernels.copy_blocks import copy_blocks
 from tir_kernels.knobs import Splitting
@@ -67,6 +67,18 @@ class Ops(Emitter, ABC):
     def mix_experts(self, x: Normed, scores: Var, layer: ExpertLayer) -> Var:
         """`[tokens, hidden]` in float32. Only a back end with `has_experts` is asked for it."""
         raise NotImplementedError
+
+    def plan_adapters(self, slots: Var, adapters: Var) -> Var:
+        """Whatever a back end's LoRA kernels want to know of each token's slot."""
+        return slots
+
+    def add_adapters(self, x: Var, stage: AddAdapters) -> Var:
+        inputs = stage.finished_inputs(self)
+        inner = self.new([rows_of(x), stage.shape.inner_width], "float32")
+        shrink = self.kernel(lora.shrink, stage.shape, str(inputs.ty.dtype))
+        self.run(shrink, inputs, stage.slots, stage.adapters, stage.down_start, inner)
+        expand = self.kernel(lora.expand, stage.shape)
+        return self.run(expand, x, inner, stage.slots, stage.adapters, stage.up_start, x)
 
     def _join(self, results: list[Var], bias: Expr | None) -> Var:
         widths = tuple(map(width_of, results))

@@ -1,19 +1,15 @@
-"""The operators on CUDA.
+"""The operators on CUDA: which stages are fused with a GEMM, on each of its routes."""
 
-A GEMM has two routes: our fused kernels for few rows, and cuBLAS and small kernels for many. The
-row count is known only at run time, so all are called, and the host launches those whose rows
-these are.
-"""
-
-import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from tvm import relax
 from tvm.relax import Expr, Var
 
 from relax_models.ops.base import Ops
+from relax_models.ops.cuda_routes import Routes
 from relax_models.ops.stages import (
+    AddAdapters,
     AddTo,
     Gate,
     Multiply,
@@ -25,30 +21,32 @@ from relax_models.ops.stages import (
 )
 from relax_models.ops.values import AttentionPlan, Linear, Norm, Normed, Size, rows_of, width_of
 from tir_kernels import pointwise, simple
-from tir_kernels.cuda import cache_write, decode_attention, prefill_attention
+from tir_kernels.cuda import cache_write, decode_attention, lora, prefill_attention
 from tir_kernels.cuda.backend import CUDA
-from tir_kernels.cuda.bias import put_bias
 from tir_kernels.cuda.epilogues import PART
 from tir_kernels.cuda.hopper_attention import hopper_attention
-from tir_kernels.cuda.linear import Gemm, linear
 from tir_kernels.cuda.norm import ResidualUpdate, rms_norm, update_residual
 from tir_kernels.cuda.ptx import CHUNK
-from tir_kernels.cuda.tuning import ROW_TILES, CudaTuning
-from tir_kernels.cuda.unpack import dequantize
-from tir_kernels.formats import WeightFormat
-from tir_kernels.formats.grouped import CudaIntegers
+from tir_kernels.cuda.tuning import CudaTuning
+from tir_kernels.formats.float8 import CudaQuantized
 from tir_kernels.formats.plain import CudaRows
+from tir_kernels.knobs import ANY_ROWS
 from tir_kernels.layout import AttentionSpec
-from tir_kernels.signature import ANY_ROWS
 
-MAX_QUANTIZED_ROWS = 256  # past this, dequantizing a matrix for cuBLAS takes less time
-ALL_ROWS = range(ANY_ROWS)
+ALL_ROWS = range(1, ANY_ROWS)
 
 _RESIDUAL_STAGES = (RmsNorm, Scale, AddTo, Multiply, NextNorm)  # in `update_residual`'s order
 
 
-def _few_row_limit(matrix: WeightFormat) -> int:
-    return MAX_QUANTIZED_ROWS if matrix.bits else ROW_TILES[-1]
+def _is_residual_update(stages: list[Stage], width: int) -> bool:
+    """Whether they add to the residual, with no more than `update_residual` does, in its order."""
+    kinds = list(map(type, stages))
+    norms = [stage.norm for stage in stages if isinstance(stage, RmsNorm)]
+    return (
+        AddTo in kinds
+        and kinds == [kind for kind in _RESIDUAL_STAGES if kind in kinds]
+        and all(norm.weights.ty.shape[0] == width for norm in norms)
+    )
 
 
 class CudaOps(Ops):
@@ -61,23 +59,47 @@ class CudaOps(Ops):
         self, x: Normed, layer: Linear, stages: list[Stage]
     ) -> tuple[Var | Normed, list[Stage]]:
         layer = self._in_rows(layer)
-        if x.pending_rows and x.pending_rows.stop != _few_row_limit(layer.matrix) + 1:
-            # The two GEMMs leave different row counts to cuBLAS.
+        if x.pending_rows and x.pending_rows.stop != self.tuning.few_row_limit(layer.matrix) + 1:
+            # The two GEMMs differ in the row counts that they fuse.
             x = Normed(values=self.finish_norm(x), eps=x.eps, pending=x.pending)
+        update = None
         match stages:
-            case [AddTo(residual), NextNorm(norm)]:
-                return self._add_and_norm(x, layer, residual, norm), []
+            case [AddAdapters() as adapters, *later] if lora.is_aligned(adapters.shape):
+                # The update is linear in `x`, so the GEMM can finish the norm of both at once.
+                is_in_order = layer.column_order is None
+                update = self._adapters_update(adapters, x.values if is_in_order else None)
+                stages = later
+        is_gated = bool(stages) and isinstance(stages[0], Gate)
+        routes = Routes(self, self.tuning, x, layer, update=update, is_gated=is_gated)
+        match stages:
+            case [AddTo(residual), NextNorm(norm)] if routes.few and width_of(residual) % PART == 0:
+                return self._add_and_norm(routes, residual, norm), []
             case [Gate(activation), *unfused]:
-                return self._gate(x, layer, activation), unfused
+                return self._gate(routes, activation), unfused
             case [RopeAndWrite() as write, *unfused]:
                 # A head's norm needs more channels than a block may have.
                 if write.heads.norm_eps is None and write.heads.has_keys:
-                    return self._rope_and_write(x, layer, write), unfused
-                return self._store(x, layer, self.dtype), stages
-        return self._update_residual(self._store(x, layer, "float32"), stages)
+                    return self._rope_and_write(routes, write), unfused
+                return self._store(routes, self.dtype), stages
+        if _is_residual_update(stages, layer.matrix.out_features):
+            return self._store_and_update(routes, stages), []
+        return self._store(routes, "float32"), stages
+
+    def plan_adapters(self, slots: Var, adapters: Var) -> Var:
+        count = lora.max_items(rows_of(slots), rows_of(adapters))
+        items = self.new([count, lora.ITEM_TOKENS + 1], "int32")
+        return self.run(self.kernel(lora.sort_tokens), slots, rows_of(adapters), items)
+
+    def add_adapters(self, x: Var, stage: AddAdapters) -> Var:
+        if not lora.is_aligned(stage.shape):
+            return super().add_adapters(x, stage)
+        update = self._adapters_update(stage, None)
+        return self.run(self.pointwise(pointwise.add, update), update, x, x)
 
     def rms_norm(self, x: Expr, norm: Norm) -> Normed:
-        return self._normalize(ALL_ROWS, x, norm, self._new_normed(x, norm))
+        out = self._new_normed(x, norm)
+        self._normalize(ALL_ROWS, x, norm, out)
+        return out
 
     def finish_norm(self, x: Normed) -> Var:
         """Into new rows, since another GEMM may yet take the pending ones."""
@@ -107,129 +129,123 @@ class CudaOps(Ops):
     def _in_rows(self, layer: Linear) -> Linear:
         """Dequantizes a matrix whose format has no GEMM here."""
         stored = layer.matrix
-        if isinstance(stored, CudaRows | CudaIntegers):
+        if isinstance(stored, CudaRows | CudaQuantized):
             return layer
         rows = CudaRows(
             out_features=stored.out_features, in_features=stored.in_features, dtype=stored.dtype
         )
         kernel = self.kernel(simple.dequantize_rows, stored, self.backend)
         weight = self.run(kernel, layer.weight, self.new(rows.shape, rows.dtype))
+        self.fill(1, 0)  # a GEMM reads its weights at once, so a kernel that waits comes between
         return replace(layer, matrix=rows, weight=weight)
 
-    def _store(self, x: Normed, layer: Linear, dtype: str) -> Var:
-        out = self.new([rows_of(x.values), layer.matrix.out_features], dtype)
-        epilogue = "store_float32" if dtype == "float32" else "store"
-        many = self._few_rows(x, layer, out, epilogue=epilogue)
-        return self._cublas(many, x, layer, out)
-
-    def _gate(self, x: Normed, layer: Linear, activation: str) -> Var:
-        tokens = rows_of(x.values)
-        out = self.new([tokens, layer.matrix.out_features // 2], self.dtype)
-        many = self._few_rows(x, layer, out, epilogue="gate", activation=activation)
-        both = self.new([tokens, layer.matrix.out_features], self.dtype)
-        self._cublas(many, x, layer, both)
-        return self.run(self.pointwise(pointwise.gate, both, activation, rows=many), both, out)
-
-    def _rope_and_write(self, x: Normed, layer: Linear, write: RopeAndWrite) -> Var:
-        spec = write.heads.attention
-        tokens = rows_of(x.values)
-        q = self.new([tokens, spec.q_width], self.dtype)
-        many = self._few_rows(
-            x, layer, q, *write.operands, epilogue="rope_and_write", attention=spec
+    def _adapters_update(self, stage: AddAdapters, x: Expr | None) -> Var:
+        """`[tokens, out_features]`, for `x` or else for the stage's own inputs."""
+        shape = stage.shape
+        x = self.as_activations(stage.finished_inputs(self)) if x is None else x
+        inner = self.new([rows_of(x), lora.num_splits(shape), shape.inner_width], "float32")
+        self.run(
+            self.kernel(lora.shrink, shape), x, stage.plan, stage.adapters, stage.down_start, inner
         )
-        qkv = self._cublas(many, x, layer, self.new([tokens, spec.qkv_width], self.dtype))
-        kernel = self.kernel(self.write_factory, write.heads, rows=many)
+        out = self.new([rows_of(x), sum(shape.widths)], self.dtype)
+        return self.run(
+            self.kernel(lora.expand, shape), inner, stage.plan, stage.adapters, stage.up_start, out
+        )
+
+    def _store(self, routes: Routes, dtype: str) -> Var:
+        out = self.new([routes.num_rows, routes.matrix.out_features], dtype)
+        epilogue = "store_float32" if dtype == "float32" else "store"
+        routes.run_few(out, epilogue=epilogue)
+        routes.run_wgmma(out, epilogue=epilogue)
+        return routes.run_cublas(out)
+
+    def _gate(self, routes: Routes, activation: str) -> Var:
+        width = routes.matrix.out_features
+        out = self.new([routes.num_rows, width // 2], self.dtype)
+        routes.run_few(out, epilogue="gate", activation=activation)
+        routes.run_wgmma(out, epilogue="gate", activation=activation)
+        if routes.cublas:
+            both = routes.run_cublas(self.new([routes.num_rows, width], self.dtype))
+            self.run(
+                self.pointwise(pointwise.gate, both, activation, rows=routes.cublas), both, out
+            )
+        return out
+
+    def _rope_and_write(self, routes: Routes, write: RopeAndWrite) -> Var:
+        spec = write.heads.attention
+        q = self.new([routes.num_rows, spec.q_width], self.dtype)
+        routes.run_few(q, *write.operands, epilogue="rope_and_write", attention=spec)
+        qkv = self.new([routes.num_rows, spec.qkv_width], self.dtype)
+        routes.run_wgmma(qkv, epilogue="store")
+        routes.run_cublas(qkv)
+        kernel = self.kernel(self.write_factory, write.heads, rows=routes.many)
         return self.run(kernel, qkv, *write.operands, q)
 
-    def _add_and_norm(self, x: Normed, layer: Linear, residual: Var, norm: Norm) -> Normed:
-        out = self._new_normed(residual, norm)
-        num_parts, remainder = divmod(layer.matrix.out_features, PART)
-        many = ALL_ROWS
-        if not remainder:
-            operands = (residual, norm.weights, out.pending)
-            many = self._few_rows(x, layer, out.values, *operands, epilogue="add")
-        self._cublas(many, x, layer, residual, adds=True)
-        # Before its division, a large residual could pass float16's range.
-        if self.dtype == "float16" or many == ALL_ROWS:
-            return self._normalize(ALL_ROWS, residual, norm, out)
-        self._normalize(many, residual, norm, out)
-        few = range(1, many.start)
-        return replace(out, num_parts=num_parts, pending_rows=few, origin=(residual, norm))
+    def _add_and_norm(self, routes: Routes, residual: Var, norm: Norm) -> Normed:
+        out = self._new_normed(residual, norm, routes)
+        routes.run_few(out.values, residual, norm.weights, out.pending, epilogue="add")
+        if routes.wgmma:
+            stages = [AddTo(residual), NextNorm(norm)]
+            self._update_residual(routes.wgmma, routes.partial_sums(), stages, out)
+        if routes.cublas:
+            self._normalize(routes.cublas, routes.run_cublas(residual, adds=True), norm, out)
+        if self.dtype == "float16":  # before its division, a large residual could pass its range
+            self._normalize(routes.few, residual, norm, out)
+            return out
+        num_parts = width_of(residual) // PART
+        return replace(out, num_parts=num_parts, pending_rows=routes.few, origin=(residual, norm))
 
-    def _update_residual(self, x: Var, stages: list[Stage]) -> tuple[Var | Normed, list[Stage]]:
-        """One kernel for stages that add to the residual, if they come in its order."""
+    def _store_and_update(self, routes: Routes, stages: list[Stage]) -> Var | Normed:
+        """Where more lies between two GEMMs than an epilogue can do, one kernel does it all."""
+        residual = next(stage.residual for stage in stages if isinstance(stage, AddTo))
+        last = stages[-1]
+        out = self._new_normed(residual, last.norm, routes) if isinstance(last, NextNorm) else None
+        product = self.new([routes.num_rows, width_of(residual)], "float32")
+        routes.run_few(product, epilogue="store_float32")
+        routes.run_cublas(product)
+        for rows in filter(None, [routes.few, routes.cublas] if routes.wgmma else [ALL_ROWS]):
+            self._update_residual(rows, product, stages, out)
+        if routes.wgmma:
+            self._update_residual(routes.wgmma, routes.partial_sums(), stages, out)
+        return out or residual
+
+    def _update_residual(
+        self, rows: range, x: Var, stages: Sequence[Stage], out: Normed | None
+    ) -> None:
         by_kind: dict[type, Any] = {type(stage): stage for stage in stages}
         post_norm, scale, add, multiply, next_norm = map(by_kind.get, _RESIDUAL_STAGES)
-        in_order = [by_kind[kind] for kind in _RESIDUAL_STAGES if kind in by_kind]
-        norms_whole_rows = post_norm is None or post_norm.norm.weights.ty.shape[0] == width_of(x)
-        if (
-            add is None
-            or list(map(type, in_order)) != list(map(type, stages))
-            or not norms_whole_rows
-        ):
-            return x, stages
+        assert add
+        has_splits = len(x.ty.shape) == 3
+        float8 = out.float8 if out and has_splits else None
         update = ResidualUpdate(
-            width=width_of(x),
+            width=width_of(add.residual),
             dtype=self.dtype,
             post_norm_eps=post_norm.norm.eps if post_norm else None,
             scale=scale.factor if scale else 1.0,
             has_multiplier=multiply is not None,
             next_norm_eps=next_norm.norm.eps if next_norm else None,
+            has_splits=has_splits,
+            gives_float8=float8 is not None,
         )
-        normed = self._new_normed(x, next_norm.norm) if next_norm else None
         self.run(
-            self.kernel(update_residual, update),
+            self.kernel(update_residual, update, rows=rows),
             x,
             post_norm.norm.weights if post_norm else None,
             multiply.weight if multiply else None,
             next_norm.norm.weights if next_norm else None,
             add.residual,
-            normed.values if normed else None,
+            out.values if out else None,
+            *(float8 or ()),
         )
-        return normed or add.residual, []
 
-    def _few_rows(self, x: Normed, layer: Linear, out: Var, *operands: Any, **fused: Any) -> range:
-        """Calls our kernels, and gives the row counts that they leave to cuBLAS.
-
-        `fused` are fields of `Gemm`, and `operands` are its epilogue's.
-        """
-        matrix = layer.matrix
-        if matrix.in_features % CHUNK:
-            return ALL_ROWS
-        gemm = Gemm(matrix=matrix, has_bias=layer.bias is not None, norm_eps=x.eps, **fused)
-        limits = [0, *ROW_TILES[:-1], _few_row_limit(matrix)]
-        routes = [
-            (range(low + 1, high + 1), tile_rows, x.num_parts)
-            for (low, high), tile_rows in zip(itertools.pairwise(limits), ROW_TILES, strict=True)
-        ]
-        if matrix.bits and layer.is_head:
-            routes.append((range(limits[-1] + 1, ANY_ROWS), ROW_TILES[-1], 0))
-        for rows, tile_rows, num_parts in routes:
-            kernel = self.kernel(linear, gemm, self.tuning.linear(matrix, tile_rows), rows=rows)
-            parts = None if x.eps is None else num_parts
-            self.run(kernel, x.values, x.pending, layer.weight, layer.bias, *operands, parts, out)
-        return range(routes[-1][0].stop, ANY_ROWS)
-
-    def _cublas(self, rows: range, x: Normed, layer: Linear, out: Var, adds: bool = False) -> Var:
-        matrix = layer.matrix
-        weight = layer.weight
-        if rows.start >= self.rows.stop:
-            return out
-        if layer.bias is not None:
-            bias = self.kernel(put_bias, matrix.out_features, str(out.ty.dtype), adds, rows=rows)
-            self.run(bias, out, layer.bias)
-        if isinstance(matrix, CudaIntegers):
-            plain = self.new([matrix.out_features, matrix.padded_in_features], self.dtype)
-            weight = self.run(self.kernel(dequantize, matrix, rows=rows), x.values, weight, plain)
-        beta = int(adds or layer.bias is not None)
-        return self.run(relax.ExternFunc("cublas_linear"), rows.start, x.values, weight, beta, out)
-
-    def _new_normed(self, x: Expr, norm: Norm) -> Normed:
+    def _new_normed(self, x: Expr, norm: Norm, after: Routes | None = None) -> Normed:
+        """After an FP8 GEMM the next is likely to be one too, so the norm gives FP8 as well."""
         squares = self.new([rows_of(x), -(-width_of(x) // PART)], "float32")
         values = self.new([rows_of(x), width_of(x)], self.dtype)
-        return Normed(values=values, eps=norm.eps, pending=squares)
+        has_float8 = after and after.takes_float8 and width_of(x) % CHUNK == 0
+        float8 = after.new_float8(width_of(x)) if after and has_float8 else None
+        return Normed(values=values, eps=norm.eps, pending=squares, float8=float8)
 
-    def _normalize(self, rows: range, x: Expr, norm: Norm, out: Normed) -> Normed:
+    def _normalize(self, rows: range, x: Expr, norm: Norm, out: Normed) -> None:
         kernel = self.kernel(rms_norm, width_of(x), norm.eps, self.dtype, rows=rows)
         self.run(kernel, x, norm.weights, out.values)
-        return out

@@ -31,17 +31,16 @@ class AddAdapters(Stage):
     inputs: Var | Normed  # of the GEMM
     shape: lora.LowRank
     slots: Expr  # [tokens]
+    plan: Expr  # what `Ops.plan_adapters` made of them
     adapters: Expr  # [slots, elements]
     down_start: int
     up_start: int
 
     def run(self, ops: "Ops", x: Var) -> Var:
-        inputs = ops.finish_norm(self.inputs) if isinstance(self.inputs, Normed) else self.inputs
-        inner = ops.new([rows_of(x), self.shape.inner_width], "float32")
-        shrink = ops.kernel(lora.shrink, self.shape, str(inputs.ty.dtype))
-        ops.run(shrink, inputs, self.slots, self.adapters, self.down_start, inner)
-        expand = ops.kernel(lora.expand, self.shape)
-        return ops.run(expand, x, inner, self.slots, self.adapters, self.up_start, x)
+        return ops.add_adapters(x, self)
+
+    def finished_inputs(self, ops: "Ops") -> Var:
+        return ops.finish_norm(self.inputs) if isinstance(self.inputs, Normed) else self.inputs
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ class Normed:
     num_parts: Size = 0
     pending_rows: range | None = None  # on CUDA: the row counts for which those parts exist
     origin: tuple[Expr, Norm] | None = None  # and what the norm can be computed from in full
+    float8: tuple[Var, Var] | None = None  # for many rows: them in FP8, and their scales
 
 
 @dataclass(frozen=True, kw_only=True)

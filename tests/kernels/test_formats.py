@@ -1,19 +1,21 @@
 """What every weight format provides, against a decoder in NumPy."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from mlc_paged.runtime.devices import open_device
 from mlc_paged.runtime.tensors import read, view
 from tests.reference import packed, stored_weights
-from tir_kernels.formats import PANEL_FORMATS
-from tir_kernels.formats.float8 import E4M3, Float8Panels
+from tir_kernels.formats import FORMATS
+from tir_kernels.formats.float8 import E4M3
 from tir_kernels.formats.quantized import Quantized
 
-ROWS, COLUMNS = 70, 200
+ROWS, COLUMNS = 70, 300
 MATRICES = [
     weight_format(out_features=ROWS, in_features=COLUMNS, dtype=dtype)
-    for weight_format, dtype in zip(PANEL_FORMATS, ["float16", "bfloat16"] * 9, strict=False)
+    for weight_format, dtype in zip(FORMATS, itertools.cycle(["float16", "bfloat16"]))
 ]
 each_matrix = pytest.mark.parametrize("matrix", MATRICES, ids=lambda matrix: matrix.name)
 
@@ -73,12 +75,17 @@ def test_dummy_weights_have_the_usual_spread(library, matrix):
     assert abs(values.mean()) < 1e-3
 
 
-def test_every_e4m3_value_is_kept(library):
-    matrix = next(matrix for matrix in MATRICES if isinstance(matrix, Float8Panels))
+@pytest.mark.parametrize(
+    "matrix", [m for m in MATRICES if "e4m3" in m.scheme], ids=lambda m: m.name
+)
+def test_every_e4m3_value_is_kept(library, matrix):
+    group = 128 if matrix.scheme == "e4m3_blocks" else COLUMNS
     codes = np.resize(np.setdiff1d(np.arange(256), [0x7F, 0xFF]), (ROWS, COLUMNS))
-    scales = np.random.default_rng(0).random((ROWS, 2), np.float32)
+    scales = np.random.default_rng(0).random((ROWS, -(-COLUMNS // group)), np.float32)
+    if matrix.name == "cuda-e4m3-blocks":
+        scales = scales.astype(matrix.dtype).astype(np.float32)
     levels = codes.astype(np.uint8).view(E4M3)
-    rows = Quantized(scheme="e4m3", levels=levels, scales=scales, group=128)
+    rows = Quantized(scheme=matrix.scheme, levels=levels, scales=scales, group=group)
     stored = np.zeros(matrix.shape, matrix.storage_dtype)
     matrix.pack(stored, np.arange(ROWS), rows)
     np.testing.assert_allclose(unpacked(library, matrix, stored), rows.floats(), rtol=2e-7)

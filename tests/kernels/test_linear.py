@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+import torch
 
 from mlc_paged.runtime.devices import open_device
 from mlc_paged.runtime.tensors import read
-from tests.reference import packed, stored_weights
+from tests.reference import DEVICE, packed, stored_weights
 from tir_kernels.cuda.backend import CUDA
 from tir_kernels.formats.grouped import GroupedIntegers
 from tir_kernels.formats.quantized import Quantized
@@ -16,14 +17,16 @@ from tir_kernels.tuning import measured_entries
 
 EPS = 1e-5
 # Both sides of each change of kernel, and more than the CPU takes at once.
-ROWS = [1, 2, 7, 8, 9, 32, 33, 64, 65, 256, 257]
+ROWS = [1, 2, 7, 8, 9, 32, 33, 64, 65, 128, 129, 256, 257, 520]
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}  # of the root mean square
-INPUT_ROUNDINGS = {"plain": 0, "e4m3": 0, "int8": 1e-4, "int8_offsets": 1e-4}
+INPUT_ROUNDINGS = {"plain": 0, "e4m3": 0, "e4m3_blocks": 0, "int8": 1e-4, "int8_offsets": 1e-4}
+FLOAT8_ROUNDING = 0.04  # of the inputs, where the tensor cores take FP8
 WEIGHT_ROUNDINGS = {
     "plain": 0.003,
     "int8": 0.007,
     "int4": 0.09,
     "e4m3": 0.03,
+    "e4m3_blocks": 0.03,
     "e2m1": 0.1,
     "int8_offsets": 0.006,
     "int4_offsets": 0.08,
@@ -67,18 +70,26 @@ CASES = [
 ]
 CASES += [
     Case("float16", "e4m3", 288, 200, bias=True),
-    Case("float16", "int8_offsets", 96, 72),
-    Case("bfloat16", "int4_offsets", 96, 72),
-    Case("float16", "int5_offsets", 96, 72, bias=True),
-    Case("bfloat16", "int5", 96, 72),
-    Case("float16", "int6", 96, 72),
-    Case("bfloat16", "e2m1", 96, 72),
+    Case("bfloat16", "e4m3", 1056, 2600),
+    Case("bfloat16", "e4m3_blocks", 288, 328),
+    Case("float16", "int8_offsets", 288, 328),
+    Case("bfloat16", "int4_offsets", 288, 328),
+    Case("float16", "int5_offsets", 288, 328, bias=True),
+    Case("bfloat16", "int5", 288, 328),
+    Case("float16", "int6", 288, 328),
+    Case("bfloat16", "e2m1", 288, 328),
+]
+# On a GPU the two dtypes are widened in different ways.
+OTHER_DTYPES = [
+    replace(case, dtype="float16" if case.dtype == "bfloat16" else "bfloat16")
+    for case in CASES[-7:]
 ]
 # Llama-3.1-8B's and Qwen2.5-7B's layers, which have tiles of their own in tuned.json.
 FULL_SIZE = [
     Case("bfloat16", "plain", 4096, 14336, (32, 8, 128)),
     Case("float16", "int8", 4096, 14336, (32, 8, 128)),
     Case("float16", "int4", 4096, 14336, (32, 8, 128)),
+    Case("bfloat16", "e4m3", 4096, 14336, (32, 8, 128)),
     Case("bfloat16", "plain", 3584, 18944, (28, 4, 128), bias=True),
 ]
 # Their attention's output GEMM has the shape of `add` in these.
@@ -109,6 +120,7 @@ class Gemms:
         # For quantized weights, the CPU rounds activations to integers of 16 or 8 bits.
         rounding = 0 if machine.on_gpu else INPUT_ROUNDINGS.get(case.scheme, 0.02)
         self.tolerance = max(TOLERANCES[self.dtype], rounding)
+        self.takes_float8 = case.scheme == "e4m3" and machine.target.arch == "sm_90a"
         self.weights = {kind: self.random_weights(kind) for kind in case.shapes}
 
     def compile(self, machine, path):
@@ -140,16 +152,22 @@ class Gemms:
 
     def multiply(self, kind, x):
         _, weights, bias = self.weights[kind]
+        if DEVICE == "cuda":  # full-size layers would take minutes on the host
+            left, right = (torch.from_numpy(np.float64(a)).cuda() for a in (x, weights))
+            return (left @ right.T).cpu().numpy() + bias
         return x.astype(np.float64) @ weights.T + bias
 
     def call(self, kind, *arguments):
         uploaded = [self.device.upload(x) if isinstance(x, np.ndarray) else x for x in arguments]
         return self.library[kind](*uploaded, *self.weights[kind][0])
 
+    def tolerance_for(self, rows):
+        return FLOAT8_ROUNDING if self.takes_float8 and rows > 32 else self.tolerance
+
     def assert_close(self, got, want, tolerance=None):
         got = got if isinstance(got, np.ndarray) else read(got).astype(np.float64)
         error = np.sqrt(np.mean((got - want) ** 2, -1) / np.mean(want**2, -1))
-        assert error.max() <= (tolerance or self.tolerance)
+        assert error.max() <= (tolerance or self.tolerance_for(len(want)))
 
     def add_and_norm(self, rows):
         """Gives the next GEMM's inputs, and what they stand for. Rows differ in size."""
@@ -159,6 +177,8 @@ class Gemms:
         inputs = self.call("add", residual, x, gains)
         after = before + self.multiply("add", x)
         self.assert_close(residual, after)
+        if self.tolerance_for(rows) > self.tolerance:  # so that two roundings do not add up
+            after = read(residual).astype(np.float64)
         return inputs, after / np.sqrt(np.mean(after**2, 1, keepdims=True) + EPS) * gains
 
 
@@ -181,7 +201,7 @@ def test_the_gated_gemm(gemms):
         inputs, normed = gemms.add_and_norm(rows)
         gate, up = np.split(gemms.multiply("silu_gate", normed), 2, axis=1)
         want = gate / (1 + np.exp(-gate)) * up
-        gemms.assert_close(gemms.call("silu_gate", *inputs), want, 2 * gemms.tolerance)
+        gemms.assert_close(gemms.call("silu_gate", *inputs), want, 2 * gemms.tolerance_for(rows))
 
 
 def test_the_projection_rotates_and_writes_only_its_slots(gemms):
@@ -211,23 +231,26 @@ def test_the_projection_rotates_and_writes_only_its_slots(gemms):
         )
         for index, want in (layout.key_index, keys), (layout.value_index, values):
             stored = blocks[:, index(head, offset, dim)].reshape(20 * layout.block_size, -1)
-            tolerance = 0.04 if layout.fp8 else max(TOLERANCES[layout.dtype], gemms.tolerance)
+            tolerance = (
+                0.04 if layout.fp8 else max(TOLERANCES[layout.dtype], gemms.tolerance_for(rows))
+            )
             gemms.assert_close(stored[slots[live]], want.reshape(rows, -1)[live], tolerance)
             assert np.isnan(np.delete(stored, slots[live], axis=0)).all()
 
 
-def test_a_row_of_nan_spoils_itself_and_no_other(gemms):
-    before = gemms.normal(5, gemms.case.hidden)
-    x = gemms.normal(5, gemms.case.mlp, dtype=gemms.dtype)
+@pytest.mark.parametrize("rows", [5, 70])
+def test_a_row_of_nan_spoils_itself_and_no_other(gemms, rows):
+    before = gemms.normal(rows, gemms.case.hidden)
+    x = gemms.normal(rows, gemms.case.mlp, dtype=gemms.dtype)
     x[3, 1] = np.nan
     inputs = gemms.call("add", before, x, gemms.normal(gemms.case.hidden))
     is_nan = np.isnan(read(gemms.call("logits", *inputs)))
-    assert (is_nan == (np.arange(5) == 3)[:, None]).all()
+    assert (is_nan == (np.arange(rows) == 3)[:, None]).all()
 
 
 def test_the_largest_levels_and_inputs_do_not_overflow_a_sum(gemms):
     matrix = gemms.matrices["add"]
-    if not isinstance(matrix, GroupedIntegers):
+    if not isinstance(matrix, GroupedIntegers) or matrix.scheme == "e4m3_blocks":
         pytest.skip("it has no integer sums")
     levels = np.full((matrix.out_features, matrix.in_features), -matrix.center, np.int8)
     scales = np.full((len(levels), 1), 2.0**-10, np.float32)
@@ -247,6 +270,25 @@ def test_the_largest_levels_and_inputs_do_not_overflow_a_sum(gemms):
     residual = gemms.device.upload(np.zeros((2, len(rows)), np.float32))
     gemms.library["add"](residual, *map(gemms.device.upload, (x, gains, stored, *bias)))
     gemms.assert_close(residual, x.astype(np.float64) @ rows.floats().T, 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [case for case in CASES if case.scheme == "e4m3"], ids=str)
+def test_inputs_that_fp8_holds_lose_nothing(gpu, case):
+    """Hopper adds FP8 products with about 14 bits, which the tolerance leaves room for."""
+    gemms = _gemms(gpu, case)
+    for rows in ROWS:
+        levels = (60 * gemms.normal(rows, case.hidden)).astype("float8_e4m3fn").astype(np.float32)
+        levels[:, 0] = 448
+        x = (levels * 2.0 ** gemms.rng.integers(-9, -3, (rows, 1))).astype(gemms.dtype)
+        inputs = x, np.zeros((rows, case.hidden // 32), np.float32), 0
+        gemms.assert_close(gemms.call("logits", *inputs), gemms.multiply("logits", x), 2e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", OTHER_DTYPES, ids=str)
+def test_formats_in_the_other_dtype(gpu, case):
+    test_the_gated_gemm(Gemms(gpu, case))
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from mlc_paged.runtime.step_inputs import StepInputs
 from mlc_paged.runtime.steps import BlockTable, Results, Sample, Span
 from mlc_paged.runtime.tensors import read
 from tests.checkpoints import TINY, artifact_for
-from tir_kernels.sampler_row import NO_TOKEN, ROW, row_with
+from tir_kernels.sampler_row import IS_DRAFT, NO_TOKEN, ROW, row_with
 
 WARM = row_with(temperature=1)
 
@@ -52,7 +52,7 @@ class Kernel:
         return [Sample(0, 0, distribution, key, **settings) for key in keys]
 
     def probabilities(self, logits, distribution, **settings):
-        self(logits, self.draws(1, distribution, **settings))
+        self(logits, self.draws(1, distribution, proposal=IS_DRAFT, **settings))
         return read(self.scratch)[0, : len(logits)]
 
 
@@ -117,6 +117,10 @@ def test_truncation_matches_numpy(kernel, distribution, width):
     np.testing.assert_allclose(
         kernel.probabilities(logits, distribution), want, rtol=1e-4, atol=1e-12
     )
+    # A row that keeps no probabilities takes a shorter way to the same token.
+    samples = kernel.draws(200, distribution)
+    as_drafts = [sample._replace(proposal=IS_DRAFT) for sample in samples]
+    assert kernel(logits, samples).tokens == kernel(logits, as_drafts).tokens
 
 
 def test_draws_follow_the_distribution(kernel):
@@ -137,7 +141,7 @@ def test_a_draw_depends_on_its_key_alone(kernel):
 
 
 def speculate(kernel, target, draft, count, **settings):
-    drafts = kernel(draft, kernel.draws(count))
+    drafts = kernel(draft, kernel.draws(count, proposal=IS_DRAFT))
     samples = [
         s._replace(proposal=drafts.name(i)) for i, s in enumerate(kernel.draws(count, **settings))
     ]

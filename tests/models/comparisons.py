@@ -57,6 +57,12 @@ def round_inputs_to_8_bits(module, inputs):
     return ((groups / step).round() * step).flatten(-2)[..., : x.shape[-1]]
 
 
+def round_inputs_to_float8(module, inputs):
+    (x,) = inputs
+    scale = x.abs().amax(-1, keepdim=True) / 448
+    return (x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale
+
+
 def with_stored_weights(checkpoint, artifact):
     manifest, stored = Manifest.read(artifact), {}
     for name in manifest.weights.files:

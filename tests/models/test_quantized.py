@@ -10,7 +10,7 @@ from relax_models.weights import WeightSpec
 from tests import reference
 from tests.checkpoints import ODD, RandomModel, artifact_for
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
-from tests.models.comparisons import with_stored_weights, worst_error
+from tests.models.comparisons import round_inputs_to_float8, with_stored_weights, worst_error
 from tir_kernels.cpu.backend import CPU
 
 # Unlike ODD's, its rows are aligned, so on a GPU it takes our fused kernels.
@@ -27,9 +27,24 @@ def test_8_bit_weights_of_odd_sizes(machine):
     assert worst_error(ODD, artifact_for(machine, ODD, "flash-decoding", "q8f16_1")) < 0.004
 
 
+@torch.no_grad()
+def float8_error(artifact):
+    """What transformers' worst row loses when its layers' inputs are rounded to FP8."""
+    model = with_stored_weights(ALIGNED, artifact)
+    tokens = torch.tensor(prompts_of(300), device=reference.DEVICE)
+    truth = model(tokens).logits[0]
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(round_inputs_to_float8)
+    return float(((model(tokens).logits[0] - truth).std(1) / truth.std(1)).max())
+
+
 def test_fp8_weights(machine):
     artifact = artifact_for(machine, ALIGNED, "vllm", "e4m3_e4m3_f16")
-    assert worst_error(ALIGNED, artifact) < 0.004
+    takes_float8 = machine.target.arch == "sm_90a"
+    assert worst_error(ALIGNED, artifact) < (
+        1.25 * float8_error(artifact) if takes_float8 else 0.004
+    )
     assert LLM(artifact, quantization="fp8", dtype="half", num_blocks=8).generate("Hi", greedy(1))
     with pytest.raises(ValueError, match="built with --quantization e4m3_e4m3_f16"):
         LLM(artifact, quantization="fp8", dtype="bfloat16")

@@ -39,7 +39,7 @@ CHECKPOINTS = {
     "awq-8": (partial(awq, bits=8, group=64), "int8_offsets"),
     "fp8-tensor": (fp8, "e4m3"),
     "fp8-channel": (partial(fp8, block=(1, None)), "e4m3"),
-    "fp8-block": (partial(fp8, block=(128, 128)), "e4m3"),
+    "fp8-block": (partial(fp8, block=(128, 128)), "e4m3_blocks"),
     "w4a16": (compressed("pack", num_bits=4, group_size=128), "int4"),
     "w4a16-zeros": (compressed("pack", num_bits=4, group_size=64, symmetric=False), "int4_offsets"),
     "w8a16": (compressed("pack", strategy="channel", symmetric=False), "int8_offsets"),
@@ -50,7 +50,7 @@ CHECKPOINTS = {
     "float-channel": (compressed("float", type="float", strategy="channel"), "e4m3"),
     "float-block": (
         compressed("float", type="float", strategy="block", block_structure=[128, 128]),
-        "e4m3",
+        "e4m3_blocks",
     ),
     "nvfp4": (compressed("nvfp4-pack", **NVFP4, scale_dtype=torch.float8_e4m3fn), "e2m1"),
 }

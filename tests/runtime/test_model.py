@@ -71,6 +71,7 @@ def test_a_step_padded_to_8_rows_changes_only_its_5_slots(model):
         from mlc_paged.runtime.cuda.driver import Graph, Stream
 
         with Stream() as stream:
+            step()
             step = Graph(stream, step).replay
     write(sequences.cache.tensor, before)
     write(tensors["seq_lens"], [10] * 5 + [0] * 3)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from tir_kernels.backend import Backend
 from tir_kernels.cuda.tuning import CudaTuning
-from tir_kernels.formats import PANEL_FORMATS, ROW_FORMATS, by_scheme
+from tir_kernels.formats import ROW_FORMATS, by_scheme
 
 MAX_WHOLE_HEAD = 256  # a warp's registers hold the queries and the sums of a head up to this size
 
@@ -13,9 +13,9 @@ class CudaBackend(Backend):
     name = "cuda"
     title = "CUDA"
     dtypes = ("bfloat16", "float16")
-    # Its GEMMs take rows, so a matrix in panels is dequantized before each use.
-    weight_formats: ClassVar = by_scheme(*PANEL_FORMATS, *ROW_FORMATS)
+    weight_formats: ClassVar = by_scheme(*ROW_FORMATS)
     interleaves_gates = False
+    adapters_in_rows = True
     has_thread_blocks = True
     key_lanes = 1  # plain rows, for `ldmatrix`
     tuning = CudaTuning

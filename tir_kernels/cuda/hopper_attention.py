@@ -7,7 +7,8 @@ only for that warp, so one's softmax runs while another has the tensor cores.
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cuda import ptx
+from tir_kernels.cuda import hopper, ptx
+from tir_kernels.cuda.hopper import COLUMNS, WARPGROUP, Boxes
 from tir_kernels.cuda.prefill_attention import needs_mask, store_rows
 from tir_kernels.cuda.ptx import CHUNK
 from tir_kernels.cuda.tiles import Head, WarpSoftmax
@@ -15,11 +16,8 @@ from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, Item
 
-WARPGROUP = 128  # threads
-COLUMNS = 64  # 128 bytes: the width within which TMA swizzles
-SWIZZLE_128B, PROMOTE_128B = 3, 2
 KEYS, VALUES, FREE = range(3)  # a stage's barriers
-COPY = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+COPY = hopper.TENSOR_COPY.format(rank=2)
 
 
 def _multiply(dtype: str, sums: Buffer, steps: list[list[Expr]]) -> None:
@@ -58,10 +56,7 @@ class Stages:
         return T.cuda.mbarrier_wait(self.barrier(index, which), index // self.tile.stages % 2)
 
     def _descriptor(self, start: Expr) -> Expr:
-        """Tells `wgmma` the address, and the bytes to the values' next slice and to 8 rows on."""
-        strides = (2 * self.tile.keys * COLUMNS >> 4 << 16) | (2 * 8 * COLUMNS >> 4 << 32)
-        address = T.uint64(T.cuda.cvta_generic_to_shared(start) % T.uint32(2**18) >> T.uint32(4))
-        return T.Bind(address | T.uint64(strides | 1 << 62))
+        return hopper.descriptor(start, slice_bytes=2 * self.tile.keys * COLUMNS)
 
     def _steps(self, start: Expr, rows: int) -> list[Expr]:
         """Descriptors for each 16 dims of queries or keys."""
@@ -165,9 +160,7 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
     """A block takes one item and KV head."""
     layout, dtype, kv_heads, dim = spec.layout, spec.layout.dtype, spec.num_kv_heads, spec.head_dim
     width, consumers = spec.num_heads * dim, 32 * tile.warps
-    # The copying warpgroup hands its registers to the others.
-    few, threads = 24, consumers + WARPGROUP
-    many = min(240, (2**16 // threads // 8 * 8 * threads - few * WARPGROUP) // consumers // 8 * 8)
+    threads = consumers + WARPGROUP
 
     @T.prim_func
     def hopper_attention(
@@ -186,10 +179,9 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
         cache_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        T.call_packed(
-            *("runtime.cuTensorMapEncodeTiled", cache_map, dtype, 2, cache.data),
-            *(dim, layers * blocks * (layout.block_elements // dim), 2 * dim),
-            *(COLUMNS, RUN, 1, 1, 0, SWIZZLE_128B, PROMOTE_128B, 0),
+        cache_rows = T.meta_var(layers * blocks * (layout.block_elements // dim))
+        Boxes(extents=(dim, cache_rows), strides=(dim,), box=(COLUMNS, RUN)).encode(
+            cache_map, cache
         )
         T.device_entry()
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
@@ -206,7 +198,7 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
                 stages.set_up()
             T.cuda.cta_sync()
             if thread >= consumers:
-                T.ptx["setmaxnreg.dec.sync.aligned.u32"](few)
+                T.ptx["setmaxnreg.dec.sync.aligned.u32"](hopper.PRODUCER_REGISTERS)
                 if thread < consumers + 32:
                     first_block: T.let = T.int32(layout.slab(layer) * blocks)
                     start = T.meta_var(T.int32(layout.start(layer)))
@@ -214,7 +206,7 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
                         T.address_of(cache_map), first_block, start, tables, kv_head, thread % 32
                     )
             else:
-                T.ptx["setmaxnreg.inc.sync.aligned.u32"](many)
+                T.ptx["setmaxnreg.inc.sync.aligned.u32"](hopper.consumer_registers(consumers))
                 warp.start(q, item, kv_head, first_row)
                 stages.share_queries(warp, thread)
                 for index in range(stages.num_tiles):

@@ -29,6 +29,7 @@ class Gemm:
     matrix: WeightFormat
     epilogue: Literal["store", "store_float32", "add", "gate", "rope_and_write"]
     has_bias: bool
+    has_update: bool = False  # to add, as a bias that differs by token
     norm_eps: float | None = None  # where an `add` may have left the input's norm unfinished
     activation: str = ""  # for `gate`
     attention: AttentionSpec | None = None  # for `rope_and_write`
@@ -78,8 +79,7 @@ class Ending:
                 if self.tile.splits == 1:
                     total += self.results[warp, row, column]
                 else:
-                    own = T.cuda.cvta_generic_to_shared(self.results.ptr_to([warp, row, column]))
-                    remote = ptx.compute("mapa.shared::cluster.u32", "uint32", own, T.uint32(split))
+                    remote = ptx.in_block(self.results.ptr_to([warp, row, column]), split)
                     total += ptx.compute("ld.shared::cluster.f32", "float32", remote)
         return total
 
@@ -161,6 +161,7 @@ def linear(gemm: Gemm, tile: LinearTile) -> PrimFunc:
         squares_: T.handle,
         weight_: T.handle,
         bias_: T.handle,
+        update_: T.handle,
         residual_: T.handle,
         gains_: T.handle,
         new_squares_: T.handle,
@@ -176,6 +177,7 @@ def linear(gemm: Gemm, tile: LinearTile) -> PrimFunc:
         squares = T.match_buffer(squares_, (rows, math.ceil(matrix.in_features / PART)), "float32")
         weight = T.match_buffer(weight_, matrix.shape, matrix.storage_dtype)
         bias = T.match_buffer(bias_, (matrix.out_features,), "float32")
+        update = T.match_buffer(update_, (rows, matrix.out_features), matrix.dtype)
         residual = T.match_buffer(residual_, (rows, matrix.out_features), "float32")
         gains = T.match_buffer(gains_, (matrix.out_features,), "float32")
         new_squares = T.match_buffer(new_squares_, (rows, matrix.out_features // PART), "float32")
@@ -205,10 +207,11 @@ def linear(gemm: Gemm, tile: LinearTile) -> PrimFunc:
         ptx.let_next_kernel_start()
         stages.start()
         ending.prepare(squares, T.int32(num_parts), eps)
-        warp.clear()
+        warp.start(weight)
         for step in range(block.num_steps):
             stages.advance(step)
             warp.accumulate(stages)
+        warp.finish(update if gemm.has_update else None)
         T.cuda.cta_sync()
         warp.spill(ending.results)
         block.sync_splits()
@@ -222,4 +225,5 @@ def linear(gemm: Gemm, tile: LinearTile) -> PrimFunc:
         **dict.fromkeys(("residual", "gains", "new_squares"), kind == "add"),
         **dict.fromkeys(("rotations", "places", "cache", "layer"), kind == "rope_and_write"),
         bias=gemm.has_bias,
+        update=gemm.has_update,
     )

@@ -8,9 +8,10 @@ from tvm.tirx import Buffer, Expr
 
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.ptx import CHUNK
-from tir_kernels.cuda.unpack import load, unpack
+from tir_kernels.cuda.unpack import Row, row_scale
 from tir_kernels.formats import WeightFormat
-from tir_kernels.formats.grouped import GROUP, GroupedIntegers
+from tir_kernels.formats.float8 import HALF_FACTOR, CudaFloat8Rows, CudaQuantized
+from tir_kernels.formats.grouped import GROUP
 from tir_kernels.knobs import LinearTile
 
 
@@ -51,6 +52,10 @@ class Block:
 
     def clamp(self, channel: Expr) -> Expr:
         return T.min(channel, self.matrix.out_features - 1)
+
+    def weight_row(self, row: Expr) -> Expr:
+        """For a row of the tile."""
+        return self.clamp(self.channel(row % self.tile.pairs, row // self.tile.pairs))
 
     def sync_splits(self) -> None:
         if self.tile.splits == 1:
@@ -135,9 +140,9 @@ class Stages:
         self.weight_stream = Stream(
             block,
             self.weights,
-            weight.view(matrix.out_features, math.prod(matrix.shape[1:])),
+            weight.view(matrix.shape[0], math.prod(matrix.shape[1:])),
             tile.step_units(matrix),
-            lambda row: block.clamp(block.channel(row % tile.pairs, row // tile.pairs)),
+            block.weight_row,
             is_padded=bool(matrix.bits),
         )
         self.input_stream = Stream(
@@ -187,7 +192,7 @@ class Warp:
 
     def __init__(self, block: Block) -> None:
         tile, warp = block.tile, block.thread // 32
-        self.matrix, self.tile = block.matrix, tile
+        self.block, self.matrix, self.tile = block, block.matrix, tile
         self.lane = block.thread % 32
         self.line, self.quad = self.lane // 4, self.lane % 4
         self.fragments = tile.channels // 16 // tile.channel_warps
@@ -196,21 +201,19 @@ class Warp:
         self.first_channel = warp % tile.channel_warps * self.fragments * 16
         self.sums = T.alloc_local((self.fragments, tile.rows // 8, 4), "float32")
         self.weights = T.alloc_local((self.fragments, 2, 4), "uint32")  # for two mma a group
+        self.row_scales = T.alloc_local((self.fragments, 2), "float32")
 
-    def _unpack(self, stages: Stages, channel: Expr, group: Expr) -> list[Expr]:
-        matrix = self.matrix
-        assert isinstance(matrix, GroupedIntegers)
-        row = [stages.current[0], channel]
-        start = group // 8 * matrix.block_units
-        unit = start + (group % 8 * GROUP + self.quad * CHUNK) // matrix.fields
-        words = load("shared", stages.weights.ptr_to([*row, unit]), CHUNK // 2 // matrix.fields)
-        return unpack(matrix, words, stages.weights[*row, start + matrix.field_units + group % 8])
+    def _channel(self, fragment: Expr, half: Expr) -> Expr:
+        """In the tile."""
+        return self.first_channel + 16 * fragment + 8 * half + self.line
 
     def _load_weights(self, stages: Stages, fragment: Expr, group: Expr) -> None:
         first = self.first_channel + 16 * fragment
         for half in range(2):
-            if self.matrix.bits:
-                for i, pair in enumerate(self._unpack(stages, first + 8 * half + self.line, group)):
+            if isinstance(self.matrix, CudaQuantized):
+                index = [stages.current[0], self._channel(fragment, half)]
+                row = Row(self.matrix, "shared", stages.weights, index)
+                for i, pair in enumerate(row.chunk(group, self.quad)):
                     T.buffer_store(self.weights, pair, [fragment, i // 2, i % 2 * 2 + half])
             else:
                 chunk = group * (GROUP // CHUNK) + 2 * half + self.lane // 16
@@ -221,7 +224,7 @@ class Warp:
     def _load_inputs(self, stages: Stages, tokens: Expr, group: Expr) -> list[Expr]:
         row, chunk = (self.line, self.quad) if self.matrix.bits else (self.lane % 8, self.lane // 8)
         address = stages.address(stages.inputs, 8 * tokens + row, group * (GROUP // CHUNK) + chunk)
-        return load("shared", address, 4) if self.matrix.bits else ptx.load_matrices(address, 4)
+        return ptx.load("shared", address, 4) if self.matrix.bits else ptx.load_matrices(address, 4)
 
     def _multiply(self, inputs: list[Expr], fragment: Expr, tokens: Expr) -> None:
         sums = [self.sums[fragment, tokens, i] for i in range(4)]
@@ -230,8 +233,12 @@ class Warp:
             T.evaluate(ptx.mma(self.matrix.dtype, sums, weights, inputs[2 * half : 2 * half + 2]))
 
     @T.inline
-    def clear(self) -> None:
+    def start(self, weight: Buffer) -> None:
         for fragment in T.unroll(self.fragments):
+            if isinstance(self.matrix, CudaFloat8Rows):
+                for half in T.unroll(2):
+                    channel = T.meta_var(self.block.weight_row(self._channel(fragment, half)))
+                    self.row_scales[fragment, half] = row_scale(self.matrix, weight, channel)
             for i in T.unroll(self.tile.rows // 2):
                 self.sums[fragment, i // 4, i % 4] = 0.0
 
@@ -246,12 +253,30 @@ class Warp:
                 for fragment in T.unroll(self.fragments):
                     self._multiply(inputs, fragment, tokens)
 
+    def _place(self, fragment: Expr, i: Expr) -> tuple[Expr, Expr]:
+        """A sum's token and channel in the tile."""
+        return i // 4 * 8 + 2 * self.quad + i % 2, self._channel(fragment, i % 4 // 2)
+
+    @T.inline
+    def finish(self, update: Buffer | None) -> None:
+        block = T.meta_var(self.block)
+        if isinstance(self.matrix, CudaFloat8Rows):
+            for fragment in T.unroll(self.fragments):
+                for i in T.unroll(self.tile.rows // 2):
+                    scale = T.meta_var(self.row_scales[fragment, i % 4 // 2] * HALF_FACTOR)
+                    self.sums[fragment, i // 4, i % 4] *= scale
+        if update is not None:
+            if self.depth_warp == 0 and block.split == 0:
+                for fragment in T.unroll(self.fragments):
+                    for i in T.unroll(self.tile.rows // 2):
+                        row, channel = T.meta_var(self._place(fragment, i))
+                        token: T.let = T.int64(block.first_token + T.min(row, block.num_tokens - 1))
+                        own: T.let = update[token, block.weight_row(channel)]
+                        self.sums[fragment, i // 4, i % 4] += T.float32(own)
+
     @T.inline
     def spill(self, results: Buffer) -> None:
         for fragment in T.unroll(self.fragments):
             for i in T.unroll(self.tile.rows // 2):
-                token = T.meta_var(i // 4 * 8 + 2 * self.quad + i % 2)
-                channel = T.meta_var(
-                    self.first_channel + 16 * fragment + i % 4 // 2 * 8 + self.line
-                )
-                results[self.depth_warp, token, channel] = self.sums[fragment, i // 4, i % 4]
+                place = T.meta_var(self._place(fragment, i))
+                results[self.depth_warp, *place] = self.sums[fragment, i // 4, i % 4]

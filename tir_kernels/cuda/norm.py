@@ -1,4 +1,4 @@
-"""Kernels that need whole rows of the float32 residual stream. A block takes a row."""
+"""Kernels that need whole rows: norms, and rounding to FP8. A block takes a row."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,17 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cuda import ptx
+from tir_kernels.formats.float8 import LARGEST
+from tir_kernels.knobs import MAX_SPLITS
 from tir_kernels.signature import with_optional
 
 MAX_WARPS = 8
+SMALLEST_PEAK = 1e-30  # so that a row of zeros has a scale
+
+
+def float8_width(width: int) -> int:
+    """TMA wants rows of whole 16 bytes."""
+    return math.ceil(width / 16) * 16
 
 
 @T.meta_class
@@ -38,6 +46,21 @@ class BlockRow:
             if self._first(turn) < self.width:
                 for i in T.vectorized(self.lanes):
                     values[turn, i] = source(self._first(turn) + i)
+
+    @T.inline
+    def load_sum(self, values: Buffer, count: Expr, source: Callable[[Expr, Expr], Expr]) -> None:
+        """Of up to MAX_SPLITS rows, whose loads can be in flight together."""
+        parts = T.alloc_local((MAX_SPLITS, self.lanes), "float32")
+        for turn in T.unroll(self.shape[0]):
+            if self._first(turn) < self.width:
+                for split in T.unroll(MAX_SPLITS):
+                    for i in T.vectorized(self.lanes):
+                        parts[split, i] = 0.0
+                    if split == 0 or split < count:
+                        for i in T.vectorized(self.lanes):
+                            parts[split, i] = source(split, self._first(turn) + i)
+                for i in T.unroll(self.lanes):
+                    values[turn, i] = sum([parts[j, i] for j in range(1, MAX_SPLITS)], parts[0, i])
 
     @T.inline
     def store(self, out: Buffer, row: Expr, value: Callable[[Expr, Expr], Expr]) -> None:
@@ -70,6 +93,52 @@ class BlockRow:
         T.cuda.cta_sync()
         total = T.meta_var(ptx.sum_over_lanes(exchange[self.thread % self.warps], self.warps))
         result[0] = T.rsqrt(total / self.width + eps)
+
+    @T.inline
+    def store_float8(self, values: Buffer, row: Expr, out: Buffer, scales: Buffer) -> None:
+        """With a scale that makes the largest value e4m3's largest."""
+        exchange = T.alloc_shared((MAX_WARPS,), "float32")
+        peak: T.float32 = SMALLEST_PEAK
+        for turn in T.unroll(self.shape[0]):
+            if self._first(turn) < self.width:
+                for i in T.unroll(self.lanes):
+                    peak = T.max(peak, T.abs(T.float32(values[turn, i])))
+        peak = ptx.max_over_lanes(peak, 32)
+        if self.thread % 32 == 0:
+            exchange[self.thread // 32] = peak
+        T.cuda.cta_sync()
+        peak = ptx.max_over_lanes(exchange[self.thread % self.warps], self.warps)
+        factor: T.float32 = LARGEST / peak
+        if self.thread == 0:
+            scales[T.int64(row)] = peak / LARGEST
+        for turn in T.unroll(self.shape[0]):
+            if self._first(turn) < self.width:
+                scaled = T.meta_var([T.float32(values[turn, i]) * factor for i in range(4)])
+                address = T.meta_var(out.ptr_to([T.int64(row), self._first(turn)]))
+                ptx.store("global", address, [ptx.pack_e4m3(*scaled)])
+
+
+def round_to_float8(width: int, dtype: str) -> PrimFunc:
+    """For an FP8 GEMM's inputs that no norm has made. `width` must be a multiple of 4."""
+
+    @T.prim_func
+    def round_to_float8(x_: T.handle, out_: T.handle, scales_: T.handle) -> None:
+        rows = T.int64()
+        x = T.match_buffer(x_, (rows, width), dtype)
+        out = T.match_buffer(out_, (rows, float8_width(width)), "uint8")
+        scales = T.match_buffer(scales_, (rows,), "float32")
+        T.device_entry()
+        T.attr({ptx.PLACES_OWN_WAIT: 1})
+        row = T.cta_id([T.int32(rows)])
+        thread = T.thread_id([BlockRow.num_threads(width)])
+        block = BlockRow(width, thread)
+        values = T.alloc_local(block.shape, dtype)
+        ptx.let_next_kernel_start()
+        ptx.wait_for_earlier_kernels()
+        block.load(values, lambda i: x[T.int64(row), i])
+        block.store_float8(values, row, out, scales)
+
+    return round_to_float8
 
 
 def rms_norm(width: int, eps: float, dtype: str) -> PrimFunc:
@@ -109,6 +178,8 @@ class ResidualUpdate:
     scale: float = 1.0
     has_multiplier: bool = False
     next_norm_eps: float | None = None
+    has_splits: bool = False  # x is `[rows, splits, width]`, to be added up
+    gives_float8: bool = False  # the next norm's result in FP8 too, with its scales
 
 
 def update_residual(update: ResidualUpdate) -> PrimFunc:
@@ -125,14 +196,20 @@ def update_residual(update: ResidualUpdate) -> PrimFunc:
         next_gains_: T.handle,
         residual_: T.handle,
         out_: T.handle,
+        float8_: T.handle,
+        scales_: T.handle,
     ) -> None:
-        rows = T.int64()
-        x = T.match_buffer(x_, (rows, width), "float32")
+        rows, splits = T.int64(), T.int64()
+        x = T.match_buffer(
+            x_, (rows, splits, width) if update.has_splits else (rows, width), "float32"
+        )
         post_gains = T.match_buffer(post_gains_, (width,), "float32")
         multiplier = T.match_buffer(multiplier_, (1,), "float32")
         next_gains = T.match_buffer(next_gains_, (width,), "float32")
         residual = T.match_buffer(residual_, (rows, width), "float32")
         out = T.match_buffer(out_, (rows, width), update.dtype)
+        float8 = T.match_buffer(float8_, (rows, float8_width(width)), "uint8")
+        scales = T.match_buffer(scales_, (rows,), "float32")
         T.device_entry()
         T.attr({ptx.PLACES_OWN_WAIT: 1})
         row = T.cta_id([T.int32(rows)])
@@ -151,8 +228,11 @@ def update_residual(update: ResidualUpdate) -> PrimFunc:
         if update.has_multiplier:
             factor = multiplier[0]
         ptx.wait_for_earlier_kernels()
-        block.load(added, lambda i: x[T.int64(row), i])
         block.load(total, lambda i: residual[T.int64(row), i])
+        if update.has_splits:
+            block.load_sum(added, T.int32(splits), lambda split, i: x[T.int64(row), split, i])
+        else:
+            block.load(added, lambda i: x[T.int64(row), i])
         if has_post_norm:
             block.find_inverse_rms(added, update.post_norm_eps, scale)
             block.update(added, lambda *i: added[i] * scale[0] * post_weights[i])
@@ -160,7 +240,10 @@ def update_residual(update: ResidualUpdate) -> PrimFunc:
         block.store(residual, row, lambda *i: total[i])
         if has_next_norm:
             block.find_inverse_rms(total, update.next_norm_eps, scale)
-            block.store(out, row, lambda *i: total[i] * scale[0] * next_weights[i])
+            block.update(total, lambda *i: total[i] * scale[0] * next_weights[i])
+            block.store(out, row, lambda *i: total[i])
+        if update.gives_float8:
+            block.store_float8(total, row, float8, scales)
 
     return with_optional(
         update_residual,
@@ -168,4 +251,5 @@ def update_residual(update: ResidualUpdate) -> PrimFunc:
         multiplier=update.has_multiplier,
         next_gains=has_next_norm,
         out=has_next_norm,
+        **dict.fromkeys(("float8", "scales"), update.gives_float8),
     )

@@ -8,7 +8,8 @@ from tvm.tirx import Expr
 from tir_kernels.activations import Arithmetic
 
 CHUNK = 8  # 16-bit elements in a 16-byte access
-_EVICT_FIRST = 0x12F0 << 48  # what `createpolicy.fractional.L2::evict_first` gives
+EVICT_FIRST = 0x12F0 << 48  # what `createpolicy.fractional.L2::evict_first` gives
+EVICT_NORMAL = 0x1000 << 48
 TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 FAST_ARITHMETIC = Arithmetic(exp=T.exp, divide=T.cuda.fdividef)
@@ -67,7 +68,7 @@ def copy(to: Expr, source: Expr, *size: Expr, read_once: bool, run: int = 256) -
     """
     if read_once:
         instruction = T.ptx[f"cp.async.cg.shared.global.L2::cache_hint.L2::{run}B"]
-        T.evaluate(instruction(to, source, 16, *(size or [T.uint32(16)]), T.uint64(_EVICT_FIRST)))
+        T.evaluate(instruction(to, source, 16, *(size or [T.uint32(16)]), T.uint64(EVICT_FIRST)))
     else:
         T.evaluate(T.ptx[f"cp.async.cg.shared.global.L2::{run}B"](to, source, 16, *size))
 
@@ -79,6 +80,25 @@ def compute(instruction: str, dtype: str, *operands: Expr) -> Expr:
     return result[0]
 
 
+def load(space: str, address: Expr, count: int) -> list[Expr]:
+    """1, 2 or 4 words."""
+    words = T.alloc_local((count,), "uint32")
+    vector = f".v{count}" if count > 1 else ""
+    T.evaluate(T.ptx[f"ld.{space}{vector}.b32"](*[words[i] for i in range(count)], address))
+    return [words[i] for i in range(count)]
+
+
+def store(space: str, address: Expr, words: Sequence[Expr]) -> None:
+    vector = f".v{len(words)}" if len(words) > 1 else ""
+    T.evaluate(T.ptx[f"st.{space}{vector}.b32"](address, *words))
+
+
+def in_block(pointer: Expr, rank: Expr) -> Expr:
+    """The same place in the shared memory of another block of the cluster."""
+    own = T.cuda.cvta_generic_to_shared(pointer)
+    return compute("mapa.shared::cluster.u32", "uint32", own, T.uint32(rank))
+
+
 def exp2(x: Expr) -> Expr:
     return compute("ex2.approx.ftz.f32", "float32", x)
 
@@ -86,6 +106,13 @@ def exp2(x: Expr) -> Expr:
 def pack(dtype: str, low: Expr, high: Expr) -> Expr:
     """Rounds two floats into one register."""
     return compute(f"cvt.rn.{TYPES[dtype]}x2.f32", "uint32", high, low)
+
+
+def pack_e4m3(*values: Expr) -> Expr:
+    """Rounds four floats into one register, from sm_89 on."""
+    name = "cvt.rn.satfinite.e4m3x2.f32"
+    halves = [compute(name, "uint16", values[i + 1], values[i]) for i in (0, 2)]
+    return compute("mov.b32", "uint32", *halves)
 
 
 def twice(bits: int) -> Expr:
@@ -115,6 +142,18 @@ def load_matrices(address: Expr, count: int, transpose: bool = False) -> list[Ex
 
 def from_lane(value: Expr, flipped_bits: Expr) -> Expr:
     return T.tvm_warp_shuffle_xor(0xFFFFFFFF, value, flipped_bits, 32, 32)
+
+
+def of_lane_0(value: Expr) -> Expr:
+    """The compiler then knows that a warp has one value, and keeps it in a uniform register."""
+    return T.tvm_warp_shuffle(0xFFFFFFFF, value, 0, 32, 32)
+
+
+def max_over_lanes(value: Expr, count: int) -> Expr:
+    for step in range(count.bit_length() - 1):
+        value = T.Bind(value)
+        value = T.max(value, from_lane(value, 1 << step))
+    return T.Bind(value)
 
 
 def sum_over_lanes(value: Expr, count: int) -> Expr:

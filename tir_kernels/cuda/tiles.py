@@ -14,6 +14,10 @@ from tir_kernels.plan import NO_MAXIMUM, Item
 
 Corners = Sequence[Sequence[Expr]]
 
+MAX_EXCESS = 8.0
+"""A softmax is the same whatever is subtracted from its scores. So a row's sums are rescaled only
+when a weight would pass 2 to this power, which is seldom."""
+
 # How far an fp8's bits move down from the top of each float, and the factor that restores its size.
 _WIDENING = {"float16": (1, 0x5C00), "bfloat16": (4, 0x7B80)}
 
@@ -260,20 +264,29 @@ class WarpSoftmax:
                     self.scores[group, i] = -T.infinity("float32")
 
     @T.inline
-    def softmax(self) -> None:
-        scale = T.meta_var(self.spec.score_scale)
+    def _raise_maxima(self, peaks: Buffer) -> None:
         for half in T.unroll(2):
-            peak: T.float32 = self.scores[0, 2 * half]
-            for i in T.unroll(1, 4 * self.runs):
-                peak = T.max(peak, self.scores[i // 2, 2 * half + i % 2])
-            for step in T.unroll(2):
-                peak = T.max(peak, ptx.from_lane(peak, step + 1))
-            peak = T.max(peak * scale, self.maximum[half])
+            peak: T.float32 = T.max(ptx.max_over_lanes(peaks[half], 4), self.maximum[half])
             decay: T.float32 = exp2(self.maximum[half] - peak)
             self.maximum[half] = peak
             self.total[half] *= decay
             for i in T.unroll(4 * self.value_steps):
                 self.values[i // 2, 2 * half + i % 2] *= decay
+
+    @T.inline
+    def softmax(self) -> None:
+        scale = T.meta_var(self.spec.score_scale)
+        peaks = T.alloc_local((2,), "float32")
+        for half in T.unroll(2):
+            peaks[half] = self.scores[0, 2 * half]
+            for i in T.unroll(1, 4 * self.runs):
+                peaks[half] = T.max(peaks[half], self.scores[i // 2, 2 * half + i % 2])
+            peaks[half] *= scale
+        excess: T.let = T.max(peaks[0] - self.maximum[0], peaks[1] - self.maximum[1])
+        if T.cuda.any_sync(0xFFFFFFFF, excess > MAX_EXCESS) != 0:
+            self._raise_maxima(peaks)
+        for half in T.unroll(2):
+            peak = T.meta_var(self.maximum[half])
             for group in T.unroll(2 * self.runs):
                 low: T.float32 = exp2(self.scores[group, 2 * half] * scale - peak)
                 high: T.float32 = exp2(self.scores[group, 2 * half + 1] * scale - peak)

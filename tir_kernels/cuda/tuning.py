@@ -1,14 +1,16 @@
 """The CUDA kernels' knobs, where no entry sets them."""
 
+import itertools
 import math
 from dataclasses import replace
 
 from tir_kernels.formats import WeightFormat
-from tir_kernels.knobs import WARP_ROWS, LinearTile, Splitting, Tile
+from tir_kernels.knobs import ANY_ROWS, WARP_ROWS, LinearTile, Splitting, Tile, WgmmaTile
 from tir_kernels.layout import AttentionSpec
 from tir_kernels.tuning import Tuning
 
 ROW_TILES = (8, 32, 64)
+MAX_QUANTIZED_ROWS = 256  # without `wgmma`: past this, dequantizing for cuBLAS takes less time
 
 # Multiprocessors of the usual card, and KiB of shared memory in each.
 _GPUS = {80: (108, 164), 90: (132, 228), 100: (148, 228), 103: (148, 228)}
@@ -51,8 +53,12 @@ class CudaTuning(Tuning):
         is_crowded = max_queries * spec.group > tile.warps * WARP_ROWS
         return doubled if is_crowded and doubled.shared_bytes(spec) <= self.shared_bytes() else tile
 
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
+
     def uses_wgmma(self, spec: AttentionSpec) -> bool:
-        return self.arch == "sm_90a" and spec.head_dim in (64, 128) and not spec.layout.fp8
+        return self.has_wgmma and spec.head_dim in (64, 128) and not spec.layout.fp8
 
     def prefill(self, spec: AttentionSpec) -> Tile:
         def check(tile: Tile) -> None:
@@ -65,12 +71,61 @@ class CudaTuning(Tuning):
         default = Tile(12, 128, 2) if self.uses_wgmma(spec) else Tile(4, 32, 2)
         return self._choose(f"prefill/{self._shape(spec)}", default, check)
 
+    def few_row_limit(self, matrix: WeightFormat) -> int:
+        if not matrix.bits:
+            return ROW_TILES[-1]
+        return ROW_TILES[1] if self.has_wgmma else MAX_QUANTIZED_ROWS
+
+    def few_row_tiles(self, matrix: WeightFormat) -> list[tuple[range, LinearTile]]:
+        """With the row counts that each serves."""
+        limit = self.few_row_limit(matrix)
+        heights = [rows for rows in ROW_TILES if rows <= limit]
+        bounds = itertools.pairwise([0, *heights[:-1], limit])
+        return [
+            (range(low + 1, high + 1), self.linear(matrix, rows))
+            for (low, high), rows in zip(bounds, heights, strict=True)
+        ]
+
+    def wgmma_tiles(self, matrix: WeightFormat, is_gated: bool) -> list[tuple[range, WgmmaTile]]:
+        """For the row counts after `few_row_limit`. cuBLAS takes any that are left."""
+        if not self.has_wgmma:
+            return []
+        limits = [
+            rows for rows in (64, 128, 256, ANY_ROWS - 1) if rows > self.few_row_limit(matrix)
+        ]
+        return [
+            (range(low + 1, high + 1), self._wgmma(matrix, high))
+            for low, high in itertools.pairwise([self.few_row_limit(matrix), *limits])
+        ]
+
+    def _wgmma(self, matrix: WeightFormat, rows: int) -> WgmmaTile:
+        tile = WgmmaTile(min(rows, 256), 2, 1, 2, 2, cluster=1 + (rows >= 256))
+        return self.with_most_stages(matrix, tile)
+
+    def with_most_stages(self, matrix: WeightFormat, tile: WgmmaTile) -> WgmmaTile:
+        def fits(tile: WgmmaTile) -> bool:
+            return tile.shared_bytes(matrix, True) <= self.shared_bytes(tile.blocks)
+
+        for inputs, weights in ((3, 2), (4, 2), (4, 3), (4, 4), (5, 5), (6, 6), (8, 8), (8, 12)):
+            if not tile.widens(matrix) and inputs < 8:
+                weights = inputs
+            if fits(deeper := replace(tile, input_stages=inputs, weight_stages=weights)):
+                tile = deeper
+        return tile
+
     def linear(self, matrix: WeightFormat, rows: int) -> LinearTile:
+        """A tile that was measured for our own integers also suits other formats of their size."""
+
         def check(tile: LinearTile) -> None:
             tile.check(matrix, self.shared_bytes(), has_clusters=self.capability >= 90)
 
-        name = f"linear/{rows}x{matrix.out_features}x{matrix.in_features}-{matrix.bits or 16}bit"
-        return self._choose(name, self._linear_by_rule(matrix, rows), check)
+        shape = f"linear/{rows}x{matrix.out_features}x{matrix.in_features}"
+        default = self._linear_by_rule(matrix, rows)
+        if not matrix.bits or matrix.scheme in ("int4", "int8"):
+            return self._choose(f"{shape}-{matrix.bits or 16}bit", default, check)
+        alike = self._entry(f"{shape}-{4 if matrix.bits < 8 else 8}bit")
+        default = self._shrunk(matrix, alike) if alike else default
+        return self._choose(f"{shape}-{matrix.scheme}", default, check)
 
     def _linear_by_rule(self, matrix: WeightFormat, rows: int) -> LinearTile:
         """Every block reads all the rows, so more rows need fewer and wider blocks.
@@ -83,11 +138,15 @@ class CudaTuning(Tuning):
             tile = self._thin_tile(matrix, rows)
         else:
             tile = self._wide_tile(matrix, rows)
+        return self._shrunk(matrix, tile, min_stages=3)
+
+    def _shrunk(self, matrix: WeightFormat, tile: LinearTile, min_stages: int = 2) -> LinearTile:
+        """Until it fits shared memory."""
 
         def fits(stages: int, blocks: int = 1) -> bool:
             return replace(tile, stages=stages).shared_bytes(matrix) <= self.shared_bytes(blocks)
 
-        while tile.depth > 256 and (tile.depth > matrix.in_features or not fits(stages=3)):
+        while tile.depth > 256 and (tile.depth > matrix.in_features or not fits(min_stages)):
             tile = replace(tile, depth=tile.depth // 2)
         while tile.stages > 2 and not fits(tile.stages, tile.blocks):
             tile = replace(tile, stages=tile.stages - 1)

@@ -1,68 +1,196 @@
-"""Turns quantized weights into 16-bit floats, in registers."""
+"""Turns quantized weights into pairs of 16-bit floats, in registers.
+
+A *chunk* is 8 adjacent inputs, and so 4 pairs. Its levels take one word at 4 bits, and two at 8.
+"""
+
+from dataclasses import dataclass
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.ptx import CHUNK
-from tir_kernels.formats.grouped import GroupedIntegers
+from tir_kernels.formats.codes import Codes, CudaFloat4
+from tir_kernels.formats.float8 import HALF_FACTOR, CudaFloat8Blocks, CudaFloat8Rows, CudaQuantized
+from tir_kernels.formats.grouped import GROUP, CudaIntegers
+from tir_kernels.layout import Index
 
 THREADS = 256
 AND_XOR = 0x6A  # lop3's table for (a & b) ^ c
+SIGN = 0x8000
+SIGN_OF_BYTE = 8  # in prmt's selector: copies of a byte's top bit, in place of the byte
 
 # A float whose last place is worth 1, the width of its mantissa, and the bits of -1.
 _UNIT_STEP = {"float16": 0x6400, "bfloat16": 0x4300}
 _MANTISSA = {"float16": 10, "bfloat16": 7}
 _MINUS_ONE = {"float16": 0xBC00, "bfloat16": 0xBF80}
+_LARGEST_POWER = {"float16": 0x7800, "bfloat16": 0x7F00}  # of two
+_TWO_TO_112 = 0x7780  # in bfloat16
 
 
-def _as_float(word: Expr, mask: int, flipped: int) -> Expr:
-    return ptx.compute("lop3.b32", "uint32", word, ptx.twice(mask), ptx.twice(flipped), AND_XOR)
+def _keep(word: Expr, mask: int, flipped: Expr) -> Expr:
+    return ptx.compute("lop3.b32", "uint32", word, ptx.twice(mask), flipped, AND_XOR)
 
 
-def unpack(matrix: GroupedIntegers, words: list[Expr], scale: Expr) -> list[Expr]:
-    """Pairs of adjacent weights, given the 16 bits of their group's scale.
+def _bytes_of_pair(matrix: CudaQuantized, words: list[Expr], pair: Index) -> Expr:
+    """Each 8-bit level as a signed 16-bit integer."""
+    places = [matrix.locate(0, 2 * pair + i) for i in range(2)]
+    low, high = (2 * unit + field for unit, field in places)
+    selector = (low + high * 0x100) * 0x11 + SIGN_OF_BYTE * 0x1010
+    return ptx.compute("prmt.b32", "uint32", *words, T.uint32(selector))
 
-    A field goes into the mantissa of a float in which its lowest bit is worth 1, and an exact
-    subtraction leaves its value. float16 has room for two nibbles, which saves a shift. bfloat16
-    has room for 7 bits, so at 8 the sign goes into what is subtracted.
+
+def _subtract(dtype: str, raised: Expr, zero: Expr) -> Expr:
+    return ptx.multiply_add_pairs(dtype, zero, ptx.twice(_MINUS_ONE[dtype]), raised)
+
+
+def _integers(matrix: CudaIntegers, words: list[Expr], pair: Index) -> Expr:
+    """A field goes into the mantissa of a float in which its lowest bit is worth 1, and an exact
+    subtraction leaves its value. float16 has room for two nibbles, which can save a shift.
+    bfloat16 has room for 7 bits, so at 8 the sign goes into what is subtracted.
     """
-    dtype, bits, pairs = matrix.dtype, matrix.bits, []
-    sign, room = 2 ** (bits - 1), _MANTISSA[dtype]
-    scales = ptx.compute("mov.b32", "uint32", scale, scale)
-    for word in words:
-        for field in range(matrix.fields):
-            place = field % max(room // bits, 1) * bits
-            shifted = T.Bind(word >> T.uint32(field * bits - place))
-            base = _UNIT_STEP[dtype] - (place << room)
-            if bits <= room:
-                zero = base | (sign << place)
-                raised, offset = _as_float(shifted, (2**bits - 1) << place, zero), ptx.twice(zero)
-            else:
-                raised, offset = _as_float(shifted, sign - 1, base), _as_float(shifted, sign, base)
-            value = ptx.multiply_add_pairs(dtype, offset, ptx.twice(_MINUS_ONE[dtype]), raised)
-            pairs.append(ptx.multiply_add_pairs(dtype, value, scales))
-    return pairs
+    bits = matrix.bits
+    sign = 2 ** (bits - 1)
+    room = _MANTISSA[matrix.dtype]
+    place = 0
+    if isinstance(pair, int):
+        word, field = divmod(pair, matrix.fields)
+        place = field % max(room // bits, 1) * bits
+        shifted = T.Bind(words[word] >> T.uint32(field * bits - place))
+    elif bits == 8:
+        shifted = _bytes_of_pair(matrix, words, pair)
+    else:
+        shifted = T.Bind(words[0] >> T.uint32(pair * bits))
+    base = _UNIT_STEP[matrix.dtype] - (place << room)
+    if bits <= room:
+        zero = ptx.twice(base | sign << place)
+        return _subtract(matrix.dtype, _keep(shifted, (2**bits - 1) << place, zero), zero)
+    raised = _keep(shifted, sign - 1, ptx.twice(base))
+    return _subtract(matrix.dtype, raised, _keep(shifted, sign, ptx.twice(base)))
 
 
-def load(space: str, address: Expr, count: int) -> list[Expr]:
-    """1, 2 or 4 words."""
-    words = T.alloc_local((count,), "uint32")
-    vector = f".v{count}" if count > 1 else ""
-    T.evaluate(T.ptx[f"ld.{space}{vector}.b32"](*[words[i] for i in range(count)], address))
-    return [words[i] for i in range(count)]
+def _codes(matrix: Codes, word: Expr, high_word: Expr, chunk: Index, pair: Index) -> Expr:
+    """Of 5 or 6 bits. A rotation brings the higher ones next to the nibble."""
+    base = _UNIT_STEP[matrix.dtype]
+    shift = pair // 2 * 8 + (2 * chunk + pair % 2) * matrix.high_bits % 8
+    high = ptx.compute("shf.r.wrap.b32", "uint32", high_word, high_word, T.uint32(shift + 28))
+    low = _keep(T.Bind(word >> T.uint32(4 * pair)), 15, ptx.twice(base))
+    raised = _keep(high, (2**matrix.high_bits - 1) << 4, low)
+    return _subtract(matrix.dtype, raised, ptx.twice(base + matrix.center))
 
 
-def dequantize(matrix: GroupedIntegers) -> PrimFunc:
+def _e2m1(dtype: str, word: Expr, pair: Index) -> Expr:
+    """The exponent goes to the low end of the wider one, and a product makes up for its bias."""
+    room = _MANTISSA[dtype]
+    at_top = T.Bind(word << T.uint32(12 - 4 * pair))
+    bits = _keep(at_top >> T.uint32(13 - room), 7 << room - 1, at_top & ptx.twice(SIGN))
+    return ptx.multiply_add_pairs(dtype, bits, ptx.twice(_LARGEST_POWER[dtype]))
+
+
+def _e4m3(matrix: CudaQuantized, words: list[Expr], pair: Index) -> Expr:
+    """As `_e2m1`, but over HALF_FACTOR, which is what float16 gives with no product."""
+    shift = _MANTISSA[matrix.dtype] - 3
+    shifted = _bytes_of_pair(matrix, words, pair) << T.uint32(shift)
+    bits = T.Bind(shifted & ptx.twice(SIGN | 0x7F << shift))
+    if matrix.dtype == "float16":
+        return bits
+    return ptx.multiply_add_pairs(matrix.dtype, bits, ptx.twice(_TWO_TO_112))
+
+
+@dataclass(frozen=True)
+class Row:
+    """One channel's blocks, in the last axis of a buffer.
+
+    The weights of `CudaFloat8Rows` come out over `row_scale`.
+    """
+
+    matrix: CudaQuantized
+    space: str  # shared or global
+    units: Buffer
+    index: list[Expr]  # in the other axes
+
+    def chunk(self, group: Index, chunk: Index) -> list[Expr]:
+        """The pairs of one of a group's four chunks."""
+        words = self._level_words(group, chunk, num_chunks=1)
+        numbers = self._numbers(group, chunk)
+        high = self._high_word(group, chunk)
+        return [self._scaled(self._levels(words, high, chunk, i), numbers) for i in range(4)]
+
+    def across_chunks(self, group: int, pair: Expr) -> list[Expr]:
+        """One pair of each of a group's chunks, which is what `wgmma` wants of a lane."""
+        each = CHUNK // 2 // self.matrix.fields
+        words: list[Expr] = []
+        for chunk in range(0, 4, 4 // each):
+            words += self._level_words(group, chunk, num_chunks=4 // each)
+        pairs = []
+        for chunk in range(4):
+            if chunk % 2 == 0:  # nothing changes more often
+                numbers = self._numbers(group, chunk)
+                high = self._high_word(group, chunk)
+            own = words[chunk * each : (chunk + 1) * each]
+            pairs.append(self._scaled(self._levels(own, high, chunk, pair), numbers))
+        return pairs
+
+    def _place(self, group: Index, unit: Index) -> list[Expr]:
+        """Of a unit in the block that holds the group."""
+        return [*self.index, group // 8 * self.matrix.block_units + unit]
+
+    def _level_words(self, group: Index, chunk: Index, num_chunks: int) -> list[Expr]:
+        place = self._place(group, (group % 8 * GROUP + chunk * CHUNK) // self.matrix.fields)
+        count = num_chunks * CHUNK // 2 // self.matrix.fields
+        return ptx.load(self.space, self.units.ptr_to(place), count)
+
+    def _high_word(self, group: Index, chunk: Index) -> Expr | None:
+        matrix = self.matrix
+        if not (isinstance(matrix, Codes) and matrix.high_bits):
+            return None
+        word = group % 8 * matrix.high_bits + chunk * matrix.high_bits // 4
+        place = self._place(group, matrix.high_units + 2 * word)
+        return ptx.load(self.space, self.units.ptr_to(place), 1)[0]
+
+    def _numbers(self, group: Index, chunk: Index) -> list[Expr]:
+        """The scale and any offset, each in both halves of a register."""
+        matrix = self.matrix
+        if isinstance(matrix, CudaFloat8Rows):
+            return []
+        number = group % 8 if matrix.group == GROUP else group % 8 * 2 + chunk // 2
+        sections = [matrix.field_units, matrix.offset_units][: 1 + matrix.has_offsets]
+        units = [T.Bind(self.units[*self._place(group, start + number)]) for start in sections]
+        return [ptx.compute("mov.b32", "uint32", unit, unit) for unit in units]
+
+    def _levels(self, words: list[Expr], high: Expr | None, chunk: Index, pair: Index) -> Expr:
+        matrix = self.matrix
+        if isinstance(matrix, CudaFloat8Rows | CudaFloat8Blocks):
+            return _e4m3(matrix, words, pair)
+        if isinstance(matrix, CudaFloat4):
+            return _e2m1(matrix.dtype, words[0], pair)
+        if isinstance(matrix, Codes):
+            return _codes(matrix, words[0], high, chunk, pair)
+        return _integers(matrix, words, pair)
+
+    def _scaled(self, levels: Expr, numbers: list[Expr]) -> Expr:
+        return ptx.multiply_add_pairs(self.matrix.dtype, levels, *numbers) if numbers else levels
+
+
+def row_scale(matrix: CudaFloat8Rows, weight: Buffer, channel: Expr) -> Expr:
+    return ptx.compute("ld.global.f32", "float32", weight.ptr_to([*matrix.locate_scale(channel)]))
+
+
+def dequantize(matrix: CudaQuantized) -> PrimFunc:
     """Fills `[channels, padded depth]` for cuBLAS. `x` is there only for its row count."""
     padded_depth = matrix.padded_in_features
     chunks = padded_depth // CHUNK
 
-    def pairs(weight: Buffer, channel: Expr, i: Expr) -> list[Expr]:
-        block = [channel, i // matrix.block_inputs]
-        address = weight.ptr_to([*block, matrix.locate(0, i)[0]])
-        scale = T.Bind(weight[*block, matrix.scale_unit(0, i)])
-        return unpack(matrix, load("global", address, CHUNK // 2 // matrix.fields), scale)
+    def pairs(weight: Buffer, channel: Expr, chunk: Expr) -> list[Expr]:
+        rows = weight.view(
+            matrix.shape[0], padded_depth // matrix.block_inputs * matrix.block_units
+        )
+        values = Row(matrix, "global", rows, [channel]).chunk(chunk // 4, chunk % 4)
+        if not isinstance(matrix, CudaFloat8Rows):
+            return values
+        scale = T.Bind(row_scale(matrix, weight, channel) * HALF_FACTOR)
+        scales = ptx.pack(matrix.dtype, scale, scale)
+        return [ptx.multiply_add_pairs(matrix.dtype, value, scales) for value in values]
 
     @T.prim_func
     def dequantize(x_: T.handle, weight_: T.handle, out_: T.handle) -> None:
@@ -74,8 +202,8 @@ def dequantize(matrix: GroupedIntegers) -> PrimFunc:
         block = T.cta_id([T.ceildiv(matrix.out_features * chunks, THREADS)])
         thread = T.thread_id([THREADS])
         channel: T.let = (block * THREADS + thread) // chunks
-        i: T.let = (block * THREADS + thread) % chunks * CHUNK
+        chunk: T.let = (block * THREADS + thread) % chunks
         if channel < matrix.out_features:
-            T.ptx["st.global.v4.b32"](out.ptr_to([channel, i]), *pairs(weight, channel, i))
+            ptx.store("global", out.ptr_to([channel, chunk * CHUNK]), pairs(weight, channel, chunk))
 
     return dequantize

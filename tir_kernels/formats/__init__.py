@@ -4,13 +4,29 @@ Converting weights needs no compiler, so these modules import TVM only in method
 """
 
 from tir_kernels.formats.base import WeightFormat
-from tir_kernels.formats.codes import Float4, Int5, Int5WithOffsets, Int6
-from tir_kernels.formats.float8 import Float8Panels
+from tir_kernels.formats.codes import (
+    CudaFloat4,
+    CudaInt5,
+    CudaInt5WithOffsets,
+    CudaInt6,
+    Float4,
+    Int5,
+    Int5WithOffsets,
+    Int6,
+)
+from tir_kernels.formats.float8 import (
+    CudaFloat8Blocks,
+    CudaFloat8Rows,
+    Float8BlockPanels,
+    Float8Panels,
+)
 from tir_kernels.formats.grouped import (
     CpuInt4,
     CpuInt8,
     CudaInt4,
+    CudaInt4WithOffsets,
     CudaInt8,
+    CudaInt8WithOffsets,
     Int4WithOffsets,
     Int8WithOffsets,
 )
@@ -27,12 +43,25 @@ PANEL_FORMATS: list[type[WeightFormat]] = [
     Float8Panels,
     Float4,
     Int5,
+    Float8BlockPanels,
 ]
-"""One for each scheme."""
-ROW_FORMATS: list[type[WeightFormat]] = [CudaRows, CudaInt8, CudaInt4]
+"""The CPU's: one for each scheme."""
+ROW_FORMATS: list[type[WeightFormat]] = [
+    CudaRows,
+    CudaInt8,
+    CudaInt4,
+    CudaInt8WithOffsets,
+    CudaInt4WithOffsets,
+    CudaInt5WithOffsets,
+    CudaInt6,
+    CudaFloat8Rows,
+    CudaFloat4,
+    CudaInt5,
+    CudaFloat8Blocks,
+]
+"""CUDA's."""
 FORMATS = [*PANEL_FORMATS, *ROW_FORMATS]
 
 
 def by_scheme(*formats: type[WeightFormat]) -> dict[str, type[WeightFormat]]:
-    """Of two for one scheme, the later is taken."""
     return {weight_format.scheme: weight_format for weight_format in formats}

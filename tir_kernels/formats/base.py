@@ -44,6 +44,11 @@ class WeightFormat(ABC):
     @abstractmethod
     def storage_dtype(self) -> str: ...
 
+    @property
+    def dummy_name(self) -> str:
+        """Matrices with the same one get their dummy weights from one kernel."""
+        return self.name.replace("-", "_")
+
     @abstractmethod
     def pack(self, stored: Array, rows: Array, values: Rows) -> None:
         """Writes `values`, `[len(rows), in_features]`, as these rows of the stored tensor.

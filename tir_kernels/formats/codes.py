@@ -10,16 +10,16 @@ import numpy as np
 
 from tir_kernels.formats import rounding
 from tir_kernels.formats.base import DUMMY_STD, Array, Expr
-from tir_kernels.formats.grouped import GROUP, CpuIntegers
+from tir_kernels.formats.grouped import GROUP, CpuIntegers, CudaIntegers, GroupedIntegers
 from tir_kernels.formats.quantized import Quantized
 from tir_kernels.layout import Index
 
 
-class Codes(CpuIntegers):
+class Codes(GroupedIntegers):
     """After a block's scales and offsets come words with the codes' higher bits.
 
-    Masking a word of nibbles gives the codes of 4 inputs, one in each byte, so a block takes 8 such
-    steps. The higher bits of a code lie in the same byte of their word, one step after another.
+    Masking a word of nibbles gives the codes of 4 inputs, one in each byte, so 32 inputs take 8
+    such steps. The higher bits of a code lie in the same byte of their word, step after step.
     """
 
     table: ClassVar[tuple[int, ...] | None] = None
@@ -42,19 +42,20 @@ class Codes(CpuIntegers):
 
     @property
     def block_units(self) -> int:
-        return self.high_units + 2 * self.high_bits * self.panel
+        return self.high_units + self.high_bits * self.panel * self.block_inputs // 16
 
     def locate_high(self, row: Index, column: Index) -> tuple[Index, Index]:
         """The unit of its block that holds a code's higher bits, and their shift in that unit."""
         field = self.locate(row, column)[1]
-        bit = (column % GROUP // 8 * 2 + field % 2) * self.high_bits
+        bit = (column % self.block_inputs // 8 * 2 + field % 2) * self.high_bits
         unit = self.high_units + 2 * (bit // 8 * self.panel + row % self.panel) + column % 2
         return unit, field // 2 * 8 + bit % 8
 
     def _codes(self, levels: Array) -> Array:
         if self.table is None:
             return (levels + self.center).view(np.uint8)
-        return np.searchsorted(self.table, levels).astype(np.uint8)
+        order = np.argsort(self.table, kind="stable")
+        return order[np.searchsorted(self.table, levels, sorter=order)].astype(np.uint8)
 
     def _sections(self, quantized: Quantized) -> Iterator[tuple[int, Array]]:
         yield from super()._sections(quantized)
@@ -98,52 +99,86 @@ class Codes(CpuIntegers):
         return tirx.Select(is_number, number, bits).astype("uint16")
 
 
-class Int5(Codes):
+class FiveBits(Codes):
     """As GGUF's Q5_0."""
 
-    name = "panels-int5"
-    version = 1
     scheme = "int5"
     bits = 5
     code_std = 9.23
 
 
-class Int5WithOffsets(Codes):
+class FiveBitsWithOffsets(FiveBits):
     """As GGUF's Q5_K."""
 
-    name = "panels-int5-offsets"
-    version = 1
     scheme = "int5_offsets"
-    bits = 5
     has_offsets = True
-    code_std = 9.23
 
 
-class Int6(Codes):
+class SixBits(Codes):
     """As GGUF's Q6_K."""
 
-    name = "panels-int6"
-    version = 1
     scheme = "int6"
     bits = 6
     group = 16
     code_std = 18.5
 
 
-class Float4(Codes):
+class FourBitFloats(Codes):
     """As NVFP4. The levels are twice the values of e2m1, which makes them integers."""
 
-    name = "panels-e2m1"
-    version = 1
+    table: ClassVar[tuple[int, ...]]
     scheme = "e2m1"
     bits = 4
     group = 16
-    table = (-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12)
     code_std = 5.85
 
     @property
     def center(self) -> int:
-        return self.table[-1]
+        return max(self.table)
 
     def _round(self, groups: Array) -> tuple[Array, ...]:
-        return rounding.to_table(groups, self.table, self.scale_dtype)
+        return rounding.to_table(groups, tuple(sorted(self.table)), self.scale_dtype)
+
+
+class Int5(FiveBits, CpuIntegers):
+    name = "panels-int5"
+    version = 1
+
+
+class Int5WithOffsets(FiveBitsWithOffsets, CpuIntegers):
+    name = "panels-int5-offsets"
+    version = 1
+
+
+class Int6(SixBits, CpuIntegers):
+    name = "panels-int6"
+    version = 1
+
+
+class Float4(FourBitFloats, CpuIntegers):
+    name = "panels-e2m1"
+    version = 1
+    table = (-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12)
+
+
+class CudaInt5(FiveBits, CudaIntegers):
+    name = "cuda-int5"
+    version = 1
+
+
+class CudaInt5WithOffsets(FiveBitsWithOffsets, CudaIntegers):
+    name = "cuda-int5-offsets"
+    version = 1
+
+
+class CudaInt6(SixBits, CudaIntegers):
+    name = "cuda-int6"
+    version = 1
+
+
+class CudaFloat4(FourBitFloats, CudaIntegers):
+    """A code is e2m1's own bits, so a shift makes a wider float of it."""
+
+    name = "cuda-e2m1"
+    version = 1
+    table = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)

@@ -196,7 +196,7 @@ class CpuIntegers(GroupedIntegers):
 
 
 class CudaIntegers(GroupedIntegers):
-    """A block is 8 groups of one row."""
+    """A block is 256 inputs of one row."""
 
     panel = 1
     block_inputs = 8 * GROUP
@@ -248,3 +248,19 @@ class CudaInt4(CudaIntegers):
     version = 1
     scheme = "int4"
     bits = 4
+
+
+class CudaInt8WithOffsets(CudaIntegers):
+    name = "cuda-int8-offsets"
+    version = 1
+    scheme = "int8_offsets"
+    bits = 8
+    has_offsets = True
+
+
+class CudaInt4WithOffsets(CudaIntegers):
+    name = "cuda-int4-offsets"
+    version = 1
+    scheme = "int4_offsets"
+    bits = 4
+    has_offsets = True

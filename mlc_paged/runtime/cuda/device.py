@@ -30,6 +30,7 @@ class CudaDevice(Device):
     is_asynchronous = True
     replays_graphs = True
     step_tokens = 8192
+    gains_from_large_batches = True
     copy_bytes = 2**24  # each copy has some overhead
     reserved_bytes = GIB // 2  # for graphs and cuBLAS
     lock = POOL_LOCK
@@ -64,6 +65,7 @@ class CudaDevice(Device):
 
     def best_seconds(self, work: Callable[[], Any]) -> float:
         with driver.shared_stream() as stream:
+            work()
             graph = driver.Graph(stream, work)
             events = []
             for _ in range(8):

@@ -76,7 +76,8 @@ class Event:
 
 
 class Graph:
-    """What `work` launches on `stream`, to be replayed.
+    """What `work` launches on `stream`, to be replayed. It must have run before, to fill TVM's
+    pool, since nothing can be allocated during capture.
 
     A graph keeps the addresses of TVM's pooled temporaries. Other calls on the same stream may
     borrow them between replays, but must not keep one: a pooled result is valid only until then.
@@ -84,7 +85,6 @@ class Graph:
 
     def __init__(self, stream: Stream, work: Callable[[], Any]) -> None:
         self.stream = stream
-        work()  # fills the pool, since nothing can be allocated during capture
         mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call(driver.cuStreamBeginCapture, stream.handle, mode)
         try:

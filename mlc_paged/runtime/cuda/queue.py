@@ -20,8 +20,11 @@ POOL_LOCK = threading.Lock()
 class CudaQueue(Queue):
     """One copy in, one graph launch and one copy out for each step, all on a stream.
 
-    A step with late inputs has a second copy in, and a second graph.
+    A step with late inputs has a second copy in, and a second graph. The first step of a shape
+    launches its kernels one by one, and its graph is captured while they run.
     """
+
+    initial_words = 2**22  # growing costs every graph
 
     def __init__(self, device: tvm_ffi.Device, prepare_thread: Callable[[], None]) -> None:
         super().__init__(device, prepare_thread)
@@ -46,7 +49,11 @@ class CudaQueue(Queue):
                 self._graphs.clear()
             transfer = next(self._transfers)
             transfer.send([words], self.inputs, num_results)
-            launches = self._launches(prepare, replay_as, is_split=late is not None)
+            key = (replay_as, late is not None)
+            graphs = self._graphs.get(key)
+            launches = (
+                [g.replay for g in graphs] if graphs else _launches(prepare(), late is not None)
+            )
             start = None if self.timeline is None else driver.Event(self.stream)
             launches[0]()
             if late:
@@ -56,20 +63,15 @@ class CudaQueue(Queue):
                 launches[1]()
             if start and self.timeline is not None:
                 self.timeline.append((start, driver.Event(self.stream)))
-            return transfer.receive(self.results, num_results)
+            fetch = transfer.receive(self.results, num_results)
+            if replay_as is not None and not graphs:
+                self._graphs[key] = [driver.Graph(self.stream, launch) for launch in launches]
+            return fetch
 
-    def _launches(
-        self, prepare: Callable[[], Sequence[Work]], replay_as: Hashable, is_split: bool
-    ) -> list[Work]:
-        key = (replay_as, is_split)
-        if key not in self._graphs:
-            parts = prepare()
-            runs = [parts[:-1], parts[-1:]] if is_split else [parts]
-            launches: list[Work] = [partial(_run_all, run) for run in runs]
-            if replay_as is None:
-                return launches
-            self._graphs[key] = [driver.Graph(self.stream, launch) for launch in launches]
-        return [graph.replay for graph in self._graphs[key]]
+
+def _launches(parts: Sequence[Work], is_split: bool) -> list[Work]:
+    runs = [parts[:-1], parts[-1:]] if is_split else [parts]
+    return [partial(_run_all, run) for run in runs]
 
 
 def _run_all(parts: Sequence[Work]) -> None:

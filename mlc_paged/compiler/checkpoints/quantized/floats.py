@@ -11,7 +11,7 @@ from mlc_paged.compiler.checkpoints.stored_tensor import StoredTensor
 from mlc_paged.errors import UserError
 from relax_models.storage import Storage
 from tir_kernels.formats.codes import Float4
-from tir_kernels.formats.float8 import BLOCK_INPUTS, Float8Panels
+from tir_kernels.formats.float8 import BLOCK_INPUTS, BLOCK_SCALED, ROW_SCALED
 from tir_kernels.formats.quantized import Array, Quantized
 
 # The sign is a code's highest bit. As in `Float4`, the levels are twice the values.
@@ -31,12 +31,13 @@ class Float8Matrix(StoredTensor):
 
     @property
     def storage(self) -> Storage:
-        return Storage(scheme=Float8Panels.scheme, has_levels=True)
+        scheme = BLOCK_SCALED if self.block[1] < self.shape[1] else ROW_SCALED
+        return Storage(scheme=scheme, has_levels=True)
 
     def rows(self, start: int, stop: int) -> Quantized:
         scales = by_row(self.scales, self.shape, self.block, range(start, stop))
         return Quantized(
-            scheme=Float8Panels.scheme,
+            scheme=self.storage.scheme,
             levels=self.values.rows(start, stop),
             scales=scales.astype(np.float32),
             group=self.block[1],
