@@ -1,129 +1,150 @@
-"""Times whole steps through `LLM.generate` on a GPU, beside FlashInfer with cuBLAS.
+"""Times whole steps and whole loads through `LLM.generate` on a GPU, beside vLLM.
 
-The limit needs a CUDA build of torch. The peer needs FlashInfer too, and has only a Llama's layers.
+The bandwidth limit needs a CUDA build of torch.
 """
 
 import gc
 import importlib.util
+import itertools
 import statistics
+import sys
 import tempfile
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from peers import flashinfer_peer
-from support.benchmarking import random_prompts, read_bytes_per_s, shape_artifact, time_generation
+from peers import vllm_peer
+from support.benchmarking import read_bytes_per_s, save_random_adapters, shape_artifact
+from support.workloads import CONTEXT, Engine, Times
 
-from mlc_paged import LLM, arguments
-from mlc_paged.compiler.model_config import read_spec
-from mlc_paged.precision import Quantization
+from mlc_paged import LLM, LoRARequest, SamplingParams, arguments
+from mlc_paged.artifact import Manifest
+from mlc_paged.precision import Precision, Quantization
 from mlc_paged.runtime.loading import weight_bytes
 from mlc_paged.tuner.report import Report
-from mlc_paged.tuner.shapes import SHAPES, Shape
-
-CONTEXT, STEPS = 1024, 64  # the steps are centred on that context
-PREFILL = (4, 2048)
+from mlc_paged.tuner.shapes import Shape
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """Time decode steps at 1,024 tokens of context and a prefill, with dummy weights."""
+    """Time decode steps at 1,024 tokens of context and some loads, with dummy weights."""
 
     shape: Shape = "llama-3.1-8b"
     batches: tuple[int, ...] = (1, 8, 64, 256)
+    loads: tuple[Literal["prefill", "chat", "long"], ...] = ("prefill",)
+    """4 prompts of 2,048 tokens, 1,000 chats, and 8 prompts of 16,384 with 128 tokens out."""
     caches: tuple[Literal["vllm", "flash-decoding"], ...] = ("vllm", "flash-decoding")
     quantizations: tuple[Quantization, ...] = ("q0bf16",)
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    adapters: int = 0
+    """The prompts take turns among this many LoRA adapters, of rank 16 on every matrix."""
     tuning: Path | None = None
     peer: bool = True
+    """Time vLLM too, where it has weights of the same precision and the cache is 16 bits."""
+    peer_python: Path | None = None
+    """A Python that has vLLM, if this one does not."""
     target: str = "cuda"
     """With a form like cuda:sm_90a and no GPU, only compiles."""
     artifact_path: Path = Path("dist")
     output: Path | None = None
     """A JSON file for the results."""
 
+    @property
+    def work(self) -> list[str]:
+        return [*(f"decode {batch}" for batch in self.batches), *self.loads]
 
-def peer_seconds(args: Arguments) -> dict[Any, float]:
-    """By batch size, under "prefill", and under "byte" for the bandwidth limit."""
-    if importlib.util.find_spec("torch") is None:
+
+def peer_names(artifact: Path) -> list[str]:
+    scheme = Precision.parse(Manifest.read(artifact).recipe.quantization).scheme
+    return vllm_peer.BY_SCHEME.get(scheme, [])
+
+
+def time_peers(
+    args: Arguments, names: list[str], checkpoint: Path, adapters: list[Path]
+) -> dict[str, Times]:
+    python = args.peer_python or (importlib.util.find_spec("vllm") and Path(sys.executable))
+    if not (python and args.peer and args.kv_cache_dtype == "auto"):
         return {}
-    import torch
-
-    times: dict[Any, float] = {"byte": 1 / read_bytes_per_s()}
-    torch.cuda.empty_cache()
-    is_llama_like = SHAPES[args.shape]["model_type"] in ("llama", "qwen2")
-    if not (args.peer and is_llama_like and flashinfer_peer.is_installed()):
-        return times
-    model = flashinfer_peer.Llama(read_spec(SHAPES[args.shape]))
-    times |= {batch: model.step_seconds(batch, CONTEXT, 1) for batch in args.batches}
-    times["prefill"] = model.step_seconds(*PREFILL, PREFILL[1])
-    del model
-    torch.cuda.empty_cache()
-    return times
+    peers = [vllm_peer.Peer(python, name) for name in dict.fromkeys(names)]
+    return {peer.name: peer.measure(checkpoint, args.work, adapters) for peer in peers}
 
 
-def measure(artifact: Path, batches: tuple[int, ...], peer: dict[Any, float], add: Any) -> None:
-    llm = LLM(artifact, load_format="dummy", enable_prefix_caching=False)
+def time_ours(
+    args: Arguments, artifact: Path, adapters: list[Path]
+) -> tuple[Times, dict[str, float]]:
+    """Also gives the bytes that each decode step must read."""
+    llm = LLM(
+        artifact, load_format="dummy", enable_prefix_caching=False, max_loras=max(len(adapters), 1)
+    )
+    engine = Engine(
+        llm=llm,
+        sampling_params=SamplingParams,
+        stepper=llm._engine,
+        is_finished=lambda delta: delta.finish_reason is not None,
+        adapters=[
+            LoRARequest(path.name, number, str(path)) for number, path in enumerate(adapters, 1)
+        ],
+    )
     metadata = llm._engine.executor.models[0].metadata
-    read = [
-        w for w in metadata["weights"] if w["name"] != "embedding" or metadata["tie_embeddings"]
-    ]
+    weights = weight_bytes(
+        [w for w in metadata["weights"] if w["name"] != "embedding" or metadata["tie_embeddings"]]
+    )
+    sequence = CONTEXT * metadata["block_bytes"] / metadata["block_size"]
+    return engine.measure(args.work), {f"decode {n}": weights + n * sequence for n in args.batches}
 
-    def report(name: str, seconds: float, peer_s: float | None, **more: Any) -> None:
-        compared = {"peer_ms": 1e3 * peer_s, "ratio": peer_s / seconds} if peer_s else {}
-        add(case=name, ms=1e3 * seconds, **compared, **more)
 
-    for batch in batches:
-        # Early prompts decode while later ones fill in, so the prompts are as much shorter.
-        waited = batch * CONTEXT // 8192
-        length, steps = CONTEXT - (STEPS + waited) // 2, STEPS + waited
-        runs = [
-            time_generation(llm, random_prompts(batch, length), steps)
-            for _ in range(3 if batch <= 64 else 1)
-        ]
-        timing = sorted(runs, key=lambda run: run.step_s)[len(runs) // 2]
-        num_bytes = (
-            weight_bytes(read) + batch * CONTEXT * metadata["block_bytes"] / metadata["block_size"]
+def summary(name: str, seconds: list[float]) -> dict[str, float]:
+    """The median, and the range as a share of it."""
+    median = statistics.median(seconds)
+    return {f"{name}ms": 1e3 * median, f"{name}spread": (max(seconds) - min(seconds)) / median}
+
+
+def compared(case: str, seconds: list[float], peers: dict[str, Times]) -> dict[str, Any]:
+    """With the fastest of the peers."""
+    row: dict[str, Any] = {"case": case, "repeats": len(seconds), **summary("", seconds)}
+    if peers:
+        best = min((times[case] for times in peers.values()), key=statistics.median)
+        row |= summary("peer_", best)
+        row["ratio"] = row["peer_ms"] / row["ms"]
+    if len(peers) > 1:
+        row |= {f"{name}_ms": 1e3 * statistics.median(times[case]) for name, times in peers.items()}
+    return row
+
+
+def main(args: Arguments, scratch: Path) -> None:
+    built = {
+        (quantization, cache): shape_artifact(
+            *(args.shape, scratch, args.target, args.artifact_path),
+            quantization=quantization,
+            paged_kv_cache_type=cache,
+            kv_cache_dtype=args.kv_cache_dtype,
+            enable_lora=args.adapters > 0,
+            tuning=args.tuning,
         )
-        limit = {"limit_ms": 1e3 * num_bytes * peer["byte"]} if peer else {}
-        report(
-            f"decode {batch}",
-            timing.step_s,
-            peer.get(batch),
-            **limit,
-            gpu_ms=1e3 * timing.gpu_step_s,
-        )
-    times = [time_generation(llm, random_prompts(*PREFILL), 1).total_s for _ in range(8)]
-    report("prefill 4x2048", statistics.median(times[1:]), peer.get("prefill"))
-
-
-def main(args: Arguments) -> None:
-    artifacts = {}
-    for quantization in args.quantizations:
-        for cache in args.caches:
-            with tempfile.TemporaryDirectory() as scratch:
-                artifacts[quantization, cache] = shape_artifact(
-                    *(args.shape, Path(scratch), args.target, args.artifact_path),
-                    quantization=quantization,
-                    paged_kv_cache_type=cache,
-                    kv_cache_dtype=args.kv_cache_dtype,
-                    tuning=args.tuning,
-                )
-    if None in artifacts.values():
+        for quantization, cache in itertools.product(args.quantizations, args.caches)
+    }
+    artifacts = {key: artifact for key, artifact in built.items() if artifact}
+    if not artifacts:
         return
-    from mlc_paged.runtime.cuda.driver import gpu_name, use_first_gpu
+    adapters = save_random_adapters(args.shape, scratch, args.adapters)
+    names = [name for artifact in artifacts.values() for name in peer_names(artifact)]
+    peers = time_peers(args, names, scratch / args.shape, adapters)  # while the GPU is empty
 
-    use_first_gpu()
+    from mlc_paged.runtime.cuda.driver import gpu_name
+
     report = Report(args.output, gpu_name())
-    peer = peer_seconds(args)
+    bytes_per_s = read_bytes_per_s() if importlib.util.find_spec("torch") else None
     for (quantization, cache), artifact in artifacts.items():
-        assert artifact
-        labels = {"shape": args.shape, "quantization": quantization, "cache": cache}
-        measure(artifact, args.batches, peer, partial(report.add, **labels))
+        times, num_bytes = time_ours(args, artifact, adapters)
         gc.collect()
+        own_peers = {name: peers[name] for name in peer_names(artifact) if name in peers}
+        for case, seconds in times.items():
+            row = compared(case, seconds, own_peers)
+            if bytes_per_s and case in num_bytes:
+                row["limit_ms"] = 1e3 * num_bytes[case] / bytes_per_s
+            report.add(shape=args.shape, quantization=quantization, cache=cache, **row)
 
 
 if __name__ == "__main__":
-    with arguments.reporting():
-        main(arguments.parse(Arguments))
+    with arguments.reporting(), tempfile.TemporaryDirectory() as folder:
+        main(arguments.parse(Arguments), Path(folder))

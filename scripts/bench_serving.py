@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -135,8 +135,6 @@ def plot(rows: list[dict[str, float]], title: str, path: Path) -> None:
 
 def sweep(url: str, args: Arguments, report: Report) -> None:
     for streams in args.streams:
-        if not args.url:  # a GPU captures a graph when it first meets a batch size
-            asyncio.run(load(url, streams, replace(args, max_tokens=8, rounds=1)))
         report.add(**asyncio.run(load(url, streams, args)))
     if args.plot:
         plot(

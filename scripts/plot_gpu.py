@@ -14,7 +14,7 @@ from tir_kernels.layout import BLOCK_SIZES
 
 @dataclass(frozen=True)
 class Arguments:
-    """Both benchmarks need FlashInfer installed, so that their rows have a peer."""
+    """The benchmarks need FlashInfer and vLLM, so that their rows have a peer."""
 
     attention: Path
     """From bench_attention.py --output."""
@@ -29,6 +29,8 @@ def draw(axes: Any, path: Path, unit: str) -> str:
     rows = [row for row in report["rows"] if f"peer_{unit}" in row]
     if not rows:
         raise UserError(f"{path} has no rows with a peer_{unit}.")
+    if len({row.get("quantization") for row in rows}) > 1:
+        rows = [row | {"case": f"{row['quantization']} {row['case']}"} for row in rows]
     cases = list(dict.fromkeys(row["case"] for row in rows))
     for side, cache in enumerate(BLOCK_SIZES):
         own = [row for row in rows if row["cache"] == cache]
@@ -49,7 +51,7 @@ def main(args: Arguments) -> None:
     figure = Figure(figsize=(10, 4.8), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.set_title(f"Attention against FlashInfer\n{draw(left, args.attention, 'us')}")
-    right.set_title(f"Whole steps against FlashInfer with cuBLAS\n{draw(right, args.model, 'ms')}")
+    right.set_title(f"Whole steps against vLLM\n{draw(right, args.model, 'ms')}")
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(args.plot, dpi=90)
 

@@ -6,6 +6,7 @@ Shape = Literal["llama-3.1-8b", "llama-3.2-1b", "qwen2.5-7b", "gemma-3-12b", "ge
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "dtype": "bfloat16",
         "num_hidden_layers": 32,
         "hidden_size": 4096,
@@ -33,6 +34,7 @@ SHAPES["llama-3.2-1b"] = SHAPES["llama-3.1-8b"] | {
 }
 SHAPES["qwen2.5-7b"] = SHAPES["llama-3.1-8b"] | {
     "model_type": "qwen2",
+    "architectures": ["Qwen2ForCausalLM"],
     "num_hidden_layers": 28,
     "hidden_size": 3584,
     "num_attention_heads": 28,
@@ -43,6 +45,7 @@ SHAPES["qwen2.5-7b"] = SHAPES["llama-3.1-8b"] | {
 }
 SHAPES["gemma-3-12b"] = {
     "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
     "dtype": "bfloat16",
     "num_hidden_layers": 48,
     "hidden_size": 3840,
@@ -66,6 +69,7 @@ SHAPES["gemma-3-27b"] = SHAPES["gemma-3-12b"] | {
 }
 SHAPES["phi-4"] = {
     "model_type": "phi3",
+    "architectures": ["Phi3ForCausalLM"],
     "dtype": "bfloat16",
     "num_hidden_layers": 40,
     "hidden_size": 5120,

@@ -13,6 +13,7 @@ from mlc_paged.tuner.candidates import LayerShape
 from mlc_paged.tuner.spaces import Space
 from tir_kernels.backends import BACKENDS
 from tir_kernels.formats import WeightFormat
+from tir_kernels.formats.float8 import CudaFloat8Rows
 from tir_kernels.knobs import Splitting
 from tir_kernels.layout import AttentionSpec
 
@@ -43,7 +44,13 @@ def _random_weights(device: Device, matrix: WeightFormat, copies: int) -> list[T
     values = _rng.standard_normal((SAMPLE_ROWS, matrix.in_features), np.float32)
     stored = np.zeros(sample.shape, sample.storage_dtype)
     sample.pack(stored, np.arange(SAMPLE_ROWS), values / math.sqrt(matrix.in_features))
-    return [_tiled(device, stored, matrix.shape) for _ in range(copies)]
+    if not isinstance(matrix, CudaFloat8Rows):
+        return [_tiled(device, stored, matrix.shape) for _ in range(copies)]
+    tensors = [_tiled(device, stored[:SAMPLE_ROWS], matrix.shape) for _ in range(copies)]
+    scales = np.resize(stored[SAMPLE_ROWS:].ravel()[: 2 * SAMPLE_ROWS], 2 * matrix.out_features)
+    for tensor in tensors:
+        write(view(tensor, scales.shape, matrix.out_features * matrix.shape[1]), scales)
+    return tensors
 
 
 class Attention:
@@ -98,36 +105,44 @@ class Layers:
         (self.head,) = _random_weights(device, head, 1)
         self.gains = _normal(device, [head.in_features], "float32")
 
-    def start(self, lengths: list[int], attention: Any, splitting: Splitting) -> None:
+    def start(
+        self, lengths: list[int], attention: Any, splitting: Splitting, queries: int = 1
+    ) -> None:
         """Sets the batch for the runs that follow."""
         device = self.device
         layout = self.spec.layout
-        rows = len(lengths)
-        self.batch = Attention(device, self.space, self.spec, lengths=lengths, queries=1)
+        rows = len(lengths) * queries
+        self.batch = Attention(device, self.space, self.spec, lengths=lengths, queries=queries)
         self.attend = self.batch.planned(attention, splitting)
         self.initial = _rng.standard_normal((rows, self.gains.shape[0]), np.float32)
         self.residual = device.upload(self.initial)
         rotations = _normal(device, [rows, layout.head_dim], "float32")
-        places = device.upload(np.array([[row, 0, 0] for row in range(rows)], np.int32))
-        cache = _normal(device, [1, rows, layout.block_elements], layout.storage_dtype)
+        stride = layout.block_size if queries == 1 else 1  # between the slots of two rows
+        blocks, offsets = np.divmod(np.arange(rows) * stride, layout.block_size)
+        places = device.upload(np.stack([blocks, offsets, 0 * blocks], 1).astype(np.int32))
+        cache = _normal(
+            device, [1, int(blocks[-1]) + 1, layout.block_elements], layout.storage_dtype
+        )
         self.writes = (rotations, places, cache)
 
     def run(self, libraries: Sequence[Any], with_head: bool) -> tuple[float, list[Any]]:
         """`libraries` are those of qkv, out, gate_up, down and the head. Gives a layer's time."""
-        qkv, out, gate_up, down, head = libraries
-        count = 1 if with_head else self.count
-
-        def work() -> Any:
-            attended = self.batch.q
-            for layer in range(count):
-                weights = [copies[layer] for copies in self.weights]
-                normed = out["add"](self.residual, attended, self.gains, weights[1])
-                gated = gate_up["silu_gate"](*normed, weights[2])
-                normed = down["add"](self.residual, gated, self.gains, weights[3])
-                q = qkv["rope_and_write"](*normed, *self.writes, weights[0])
-                attended = self.attend(q, layer)
-            return [q, head["logits"](*normed, self.head)] if with_head else [q]
-
         write(self.residual, self.initial)
-        results = [read(x) for x in (*work(), self.residual)]
-        return self.device.best_seconds(work) / count, results
+        results = [read(x) for x in (*self._launch(libraries, with_head), self.residual)]
+        return self.seconds(libraries, with_head), results
+
+    def seconds(self, libraries: Sequence[Any], with_head: bool = False) -> float:
+        total = self.device.best_seconds(lambda: self._launch(libraries, with_head))
+        return total / (1 if with_head else self.count)
+
+    def _launch(self, libraries: Sequence[Any], with_head: bool) -> list[Tensor]:
+        qkv, out, gate_up, down, head = libraries
+        attended = self.batch.q
+        for layer in range(1 if with_head else self.count):
+            weights = [copies[layer] for copies in self.weights]
+            normed = out["add"](self.residual, attended, self.gains, weights[1])
+            gated = gate_up["silu_gate"](*normed, weights[2])
+            normed = down["add"](self.residual, gated, self.gains, weights[3])
+            q = qkv["rope_and_write"](*normed, *self.writes, weights[0])
+            attended = self.attend(q, layer)
+        return [q, head["logits"](*normed, self.head)] if with_head else [q]

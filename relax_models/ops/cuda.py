@@ -69,8 +69,10 @@ class CudaOps(Ops):
                 is_in_order = layer.column_order is None
                 update = self._adapters_update(adapters, x.values if is_in_order else None)
                 stages = later
+        updates_residual = _is_residual_update(stages, layer.matrix.out_features)
         is_gated = bool(stages) and isinstance(stages[0], Gate)
-        routes = Routes(self, self.tuning, x, layer, update=update, is_gated=is_gated)
+        epilogue = "partial_sums" if updates_residual else "gate" if is_gated else "store"
+        routes = Routes(self, self.tuning, x, layer, update=update, epilogue=epilogue)
         match stages:
             case [AddTo(residual), NextNorm(norm)] if routes.few and width_of(residual) % PART == 0:
                 return self._add_and_norm(routes, residual, norm), []
@@ -81,7 +83,7 @@ class CudaOps(Ops):
                 if write.heads.norm_eps is None and write.heads.has_keys:
                     return self._rope_and_write(routes, write), unfused
                 return self._store(routes, self.dtype), stages
-        if _is_residual_update(stages, layer.matrix.out_features):
+        if updates_residual:
             return self._store_and_update(routes, stages), []
         return self._store(routes, "float32"), stages
 

@@ -26,7 +26,7 @@ from tir_kernels.knobs import ANY_ROWS
 class Routes:
     """Of one GEMM. Its `few`, `wgmma` and `cublas` row counts follow each other, and may be none.
 
-    `update` is `[tokens, out_features]`, to be added to the product.
+    `update` is `[tokens, out_features]`, to be added to the product. `epilogue` is `wgmma`'s.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Routes:
         layer: Linear,
         *,
         update: Var | None,
-        is_gated: bool,
+        epilogue: str,
     ) -> None:
         self.ops = ops
         self.tuning = tuning
@@ -49,13 +49,16 @@ class Routes:
         is_aligned = matrix.in_features % CHUNK == 0
         self.few = range(1, tuning.few_row_limit(matrix) + 1 if is_aligned else 1)
         self._wgmma_tiles = []
-        if is_aligned and not (is_gated and matrix.out_features // 2 % CHUNK):
-            self._wgmma_tiles = tuning.wgmma_tiles(matrix, is_gated=is_gated)
+        if is_aligned and not (epilogue == "gate" and matrix.out_features // 2 % CHUNK):
+            self._wgmma_tiles = tuning.wgmma_tiles(matrix, epilogue)
+        if self._wgmma_tiles and matrix.bits and layer.is_head:
+            rows, tile = self._wgmma_tiles.pop()
+            self._wgmma_tiles.append((range(rows.start, ANY_ROWS), tile))
         stop = self._wgmma_tiles[-1][0].stop if self._wgmma_tiles else self.few.stop
         self.wgmma = range(self.few.stop, stop)
         self.cublas = range(stop, ANY_ROWS)
         self._overflow = range(0)  # many rows that the few-row kernel takes, a tile at a time
-        if is_aligned and matrix.bits and layer.is_head:
+        if is_aligned and matrix.bits and layer.is_head and not self.wgmma:
             self._overflow, self.cublas = self.cublas, range(0)
 
     @property

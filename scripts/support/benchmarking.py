@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from mlc_paged import LLM, SamplingParams
 from mlc_paged.compiler.build import build
@@ -20,6 +21,7 @@ from mlc_paged.target import Target
 from mlc_paged.tuner.shapes import SHAPES
 
 SETTLING_STEPS = 4  # left out at each end of a run of decode steps
+RANK = 16  # of adapters
 
 _rng = np.random.default_rng(0)
 
@@ -49,7 +51,10 @@ def read_bytes_per_s() -> float:
     import torch
 
     floats = torch.randn(2**30, device="cuda")
-    return 1e6 * floats.nbytes / graph_microseconds([floats.sum] * 4)
+    speed = 1e6 * floats.nbytes / graph_microseconds([floats.sum] * 4)
+    del floats
+    torch.cuda.empty_cache()
+    return speed
 
 
 def save_synthetic_tokenizer(folder: Path, size: int) -> None:
@@ -69,7 +74,7 @@ def shape_artifact(
 ) -> Path | None:
     """An artifact for dummy weights. Gives None after a cross-compilation that cannot run here."""
     folder = scratch / name
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     reason = Target.parse(target).mismatch()
     if not reason:
@@ -81,6 +86,41 @@ def shape_artifact(
     if reason:
         print(f"Compiled {artifact}. Not run: {reason}.")
     return None if reason else artifact
+
+
+def save_random_adapters(shape: str, scratch: Path, count: int) -> list[Path]:
+    """As PEFT saves them, with rank 16 on every matrix of a Llama's layers."""
+    config = SHAPES[shape]
+    hidden, mlp, heads = (
+        config[n] for n in ("hidden_size", "intermediate_size", "num_attention_heads")
+    )
+    head_dim = config.get("head_dim", hidden // heads)
+    queries, keys = heads * head_dim, config["num_key_value_heads"] * head_dim
+    sizes = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (mlp, hidden),
+        "mlp.up_proj": (mlp, hidden),
+        "mlp.down_proj": (hidden, mlp),
+    }
+    modules = [name.partition(".")[2] for name in sizes]
+    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": modules}
+    folders = [scratch / f"adapter-{number}" for number in range(count)]
+    for folder in folders:
+        values = _rng.normal(0, 0.02, RANK * max(mlp, queries)).astype(np.float16)
+        tensors = {}
+        for layer, (name, (rows, columns)) in itertools.product(
+            range(config["num_hidden_layers"]), sizes.items()
+        ):
+            module = f"base_model.model.model.layers.{layer}.{name}"
+            tensors[f"{module}.lora_A.weight"] = np.resize(values, (RANK, columns))
+            tensors[f"{module}.lora_B.weight"] = np.resize(values, (rows, RANK))
+        folder.mkdir()
+        save_file(tensors, folder / "adapter_model.safetensors")
+        (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return folders
 
 
 def random_prompts(count: int, length: int) -> list[list[int]]:

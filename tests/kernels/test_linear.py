@@ -214,10 +214,10 @@ def test_the_projection_rotates_and_writes_only_its_slots(gemms):
         angles = gemms.normal(rows, 1, spec.head_dim // 2)
         cos, sin, (low, high) = np.cos(angles), np.sin(angles), np.split(heads, 2, axis=2)
         rotated = np.concatenate([low * cos - high * sin, high * cos + low * sin], axis=2)
-        slots = gemms.rng.permutation(20 * layout.block_size)[:rows]
+        slots = gemms.rng.permutation(40 * layout.block_size)[:rows]
         slots[1:2] = -1
         places = np.stack([*np.divmod(slots, layout.block_size), 0 * slots], 1).astype(np.int32)
-        empty = np.full((1, 20, layout.block_elements), np.nan, cache_dtype)
+        empty = np.full((1, 40, layout.block_elements), np.nan, cache_dtype)
         cache = gemms.device.upload(empty.view(layout.storage_dtype))
         rotations = np.concatenate([cos, sin], axis=2)[:, 0]
 
@@ -230,7 +230,7 @@ def test_the_projection_rotates_and_writes_only_its_slots(gemms):
             heads[:, -spec.num_kv_heads :],
         )
         for index, want in (layout.key_index, keys), (layout.value_index, values):
-            stored = blocks[:, index(head, offset, dim)].reshape(20 * layout.block_size, -1)
+            stored = blocks[:, index(head, offset, dim)].reshape(40 * layout.block_size, -1)
             tolerance = (
                 0.04 if layout.fp8 else max(TOLERANCES[layout.dtype], gemms.tolerance_for(rows))
             )

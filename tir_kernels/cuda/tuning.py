@@ -5,12 +5,15 @@ import math
 from dataclasses import replace
 
 from tir_kernels.formats import WeightFormat
+from tir_kernels.formats.float8 import CudaFloat8Rows
 from tir_kernels.knobs import ANY_ROWS, WARP_ROWS, LinearTile, Splitting, Tile, WgmmaTile
 from tir_kernels.layout import AttentionSpec
 from tir_kernels.tuning import Tuning
 
 ROW_TILES = (8, 32, 64)
 MAX_QUANTIZED_ROWS = 256  # without `wgmma`: past this, dequantizing for cuBLAS takes less time
+MAX_WIDENED_ROWS = 2048  # and with it
+WGMMA_ROWS = (64, 128, 256, 2048)  # each has a tile, and the last one's serves any more
 
 # Multiprocessors of the usual card, and KiB of shared memory in each.
 _GPUS = {80: (108, 164), 90: (132, 228), 100: (148, 228), 103: (148, 228)}
@@ -86,30 +89,63 @@ class CudaTuning(Tuning):
             for (low, high), rows in zip(bounds, heights, strict=True)
         ]
 
-    def wgmma_tiles(self, matrix: WeightFormat, is_gated: bool) -> list[tuple[range, WgmmaTile]]:
-        """For the row counts after `few_row_limit`. cuBLAS takes any that are left."""
+    def wgmma_tiles(self, matrix: WeightFormat, epilogue: str) -> list[tuple[range, WgmmaTile]]:
+        """For the row counts after `few_row_limit`. cuBLAS takes any that are left.
+
+        cuBLAS is faster for thousands of rows, unless that costs a gate's kernel or FP8's speed.
+        """
         if not self.has_wgmma:
             return []
-        limits = [
-            rows for rows in (64, 128, 256, ANY_ROWS - 1) if rows > self.few_row_limit(matrix)
-        ]
-        return [
-            (range(low + 1, high + 1), self._wgmma(matrix, high))
-            for low, high in itertools.pairwise([self.few_row_limit(matrix), *limits])
-        ]
+        if epilogue == "gate" or isinstance(matrix, CudaFloat8Rows):
+            most = ANY_ROWS - 1
+        else:
+            most = MAX_WIDENED_ROWS if matrix.bits else WGMMA_ROWS[-2]
+        tiles: list[tuple[range, WgmmaTile]] = []
+        start = self.few_row_limit(matrix) + 1
+        for rows in WGMMA_ROWS:
+            stop = 1 + (rows if rows < WGMMA_ROWS[-1] else most)
+            if start < stop:
+                tile = self.wgmma(matrix, rows, epilogue)
+                if tiles and tiles[-1][1] == tile:  # one kernel serves both
+                    start = tiles.pop()[0].start
+                tiles.append((range(start, stop), tile))
+                start = stop
+        return tiles
 
-    def _wgmma(self, matrix: WeightFormat, rows: int) -> WgmmaTile:
-        tile = WgmmaTile(min(rows, 256), 2, 1, 2, 2, cluster=1 + (rows >= 256))
+    def wgmma(self, matrix: WeightFormat, rows: int, epilogue: str) -> WgmmaTile:
+        def check(tile: WgmmaTile) -> None:
+            tile.check(matrix, self.shared_bytes(tile.blocks))
+
+        name = f"wgmma/{rows}x{matrix.out_features}x{matrix.in_features}-{matrix.scheme}"
+        return self._choose(name, self._wgmma_by_rule(matrix, rows, epilogue), check)
+
+    def _wgmma_by_rule(self, matrix: WeightFormat, rows: int, epilogue: str) -> WgmmaTile:
+        """The largest tile that gives most multiprocessors a task.
+
+        Widening takes a warpgroup about as long as it waits for the tensor cores, so a
+        multiprocessor needs two.
+        """
+        splits = 2 if epilogue == "partial_sums" else 1
+        for height, warpgroups in ((256, 2), (128, 2), (128, 1), (64, 2), (64, 1)):
+            tile = WgmmaTile(height, warpgroups, 1, 2, 2)
+            tasks = rows // height * tile.channel_tiles(matrix) * splits
+            suits = tile.widens(matrix) or (height, warpgroups) != (128, 1)
+            if suits and (rows == WGMMA_ROWS[-1] or tasks >= 0.7 * self.multiprocessors):
+                break
+        if tile.rows == 256:
+            tile = replace(tile, cluster=2)
+        elif tile.widens(matrix) and (tile.warpgroups == 1 or tile.rows == 64):
+            shared = replace(tile, blocks=2)
+            tile = shared if shared.shared_bytes(matrix) <= self.shared_bytes(2) else tile
         return self.with_most_stages(matrix, tile)
 
     def with_most_stages(self, matrix: WeightFormat, tile: WgmmaTile) -> WgmmaTile:
-        def fits(tile: WgmmaTile) -> bool:
-            return tile.shared_bytes(matrix, True) <= self.shared_bytes(tile.blocks)
-
-        for inputs, weights in ((3, 2), (4, 2), (4, 3), (4, 4), (5, 5), (6, 6), (8, 8), (8, 12)):
-            if not tile.widens(matrix) and inputs < 8:
-                weights = inputs
-            if fits(deeper := replace(tile, input_stages=inputs, weight_stages=weights)):
+        """A stage of quantized weights lasts for four of inputs."""
+        widened = ((3, 2), (4, 2), (4, 3), (5, 4), (6, 6), (8, 8))
+        even = ((count, count) for count in range(3, 13))
+        for inputs, weights in widened if tile.widens(matrix) else even:
+            deeper = replace(tile, input_stages=inputs, weight_stages=weights)
+            if deeper.shared_bytes(matrix) <= self.shared_bytes(tile.blocks):
                 tile = deeper
         return tile
 

@@ -10,7 +10,9 @@ from typing import Any, ClassVar
 from mlc_paged.tuner.spaces.base import Slot, Space
 from tir_kernels.cuda.tuning import ROW_TILES, CudaTuning
 from tir_kernels.formats import WeightFormat
-from tir_kernels.knobs import LinearTile, Tile
+from tir_kernels.knobs import LinearTile, Tile, WgmmaTile
+
+_EPILOGUES = {"add": "partial_sums", "silu_gate": "gate"}  # of `wgmma`, by the kind of slot
 
 
 class CudaSpace(Space):
@@ -39,7 +41,9 @@ class CudaSpace(Space):
         return range(row_tile, row_tile + 1)
 
     def choose(self, slot: Slot, tuning: CudaTuning) -> None:
-        if slot.matrix:
+        if slot.matrix and slot.rows > tuning.few_row_limit(slot.matrix):
+            tuning.wgmma(slot.matrix, slot.rows, _EPILOGUES.get(slot.kind, "store"))
+        elif slot.matrix:
             tuning.linear(slot.matrix, slot.rows)
         elif slot.kind == "decode":
             tuning.decode(slot.spec, max_queries=1)
@@ -47,11 +51,20 @@ class CudaSpace(Space):
             tuning.prefill(slot.spec)
 
     def all_knobs(self, slot: Slot, tuning: CudaTuning) -> Iterator[Any]:
+        if slot.matrix and slot.rows > tuning.few_row_limit(slot.matrix):
+            return _wgmma_tiles(slot.matrix, slot.rows, tuning)
         if slot.matrix:
             return _linear_tiles(slot.matrix, slot.rows, tuning)
         return itertools.starmap(
             Tile, itertools.product((2, 4, 8, 12), (32, 64, 128), (2, 3, 4, 6))
         )
+
+
+def _wgmma_tiles(matrix: WeightFormat, rows: int, tuning: CudaTuning) -> Iterator[WgmmaTile]:
+    for warpgroups, fragments, cluster, blocks in itertools.product((1, 2), repeat=4):
+        if warpgroups * fragments * blocks <= 4:
+            tile = WgmmaTile(rows, warpgroups, fragments, 2, 2, cluster, blocks)
+            yield tuning.with_most_stages(matrix, tile)
 
 
 def _linear_tiles(matrix: WeightFormat, rows: int, tuning: CudaTuning) -> Iterator[LinearTile]:
