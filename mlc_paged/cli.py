@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 
 import tyro
 
+from mlc_paged import processes
 from mlc_paged.arguments import parse, reporting, with_positional_model
 from mlc_paged.errors import UserError
 from mlc_paged.options import DEFAULT_MODEL, BuildOptions, ChatOptions, EngineOptions, ServerOptions
+from mlc_paged.server.launch import Launch, launched_early
 from mlc_paged.version import version
 
 
@@ -40,6 +42,7 @@ class FlagsCommand:
 
 def _build(argv: Sequence[str]) -> None:
     command = parse(BuildCommand, argv, "mlc-paged build")
+    processes.hide_torch()
     from mlc_paged.compiler.build import build
 
     print(build(command.model, command))
@@ -47,10 +50,19 @@ def _build(argv: Sequence[str]) -> None:
 
 def _serve(argv: Sequence[str]) -> None:
     command = parse(ServeCommand, with_positional_model(argv), "mlc-paged serve")
-    from mlc_paged.resolve import resolve_models
-    from mlc_paged.server.daemon import listen, serve
-    from mlc_paged.server.link import Start
-    from mlc_paged.text.chat.format import check_parsers
+    if command.server.replicas:
+        _run_server(command, None)
+    else:
+        with launched_early() as first:  # the two processes then import side by side
+            _run_server(command, first)
+
+
+def _run_server(command: ServeCommand, first: Launch | None) -> None:
+    with processes.loading_for_good():
+        from mlc_paged.resolve import resolve_models
+        from mlc_paged.server.daemon import listen, serve
+        from mlc_paged.server.link import Start
+        from mlc_paged.text.chat.format import check_parsers
 
     check_parsers(command.chat)
     with listen(command.server) as listener:  # a busy port shows before any slow step
@@ -59,7 +71,7 @@ def _serve(argv: Sequence[str]) -> None:
 
             prepare_ray(command.server.ray_address)
         artifact, engine = resolve_models(command.model, command.build, command.engine)
-        serve(listener, command.model, Start(artifact, engine, command.chat), command.server)
+        serve(listener, command.model, Start(artifact, engine, command.chat), command.server, first)
 
 
 def _cxxflags(argv: Sequence[str]) -> None:

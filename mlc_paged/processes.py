@@ -1,8 +1,11 @@
 """What the processes that mlc-paged starts for itself have in common."""
 
+import contextlib
+import gc
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -38,3 +41,14 @@ def hide_torch() -> None:
     """Where it is installed, tvm_ffi and transformers would import it: 200 MB, for nothing."""
     if "transformers" not in sys.modules:  # or it has seen torch already, and counts on it
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def loading_for_good() -> Iterator[None]:
+    """Imports make many objects and free few, so the garbage collector need never look at them."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()

@@ -5,7 +5,6 @@ build never depends on them: what one leaves undone, it compiles itself, and so 
 """
 
 import contextlib
-import gc
 import logging
 import os
 import pickle
@@ -78,12 +77,10 @@ def _start(scratch: Path) -> subprocess.Popen[bytes]:
 
 def _work(scratch: Path) -> None:
     processes.hide_torch()
-    gc.disable()
-    from mlc_paged.compiler.kernel_cache import KernelCache
-    from mlc_paged.compiler.toolchains import toolchain_for
+    with processes.loading_for_good():
+        from mlc_paged.compiler.kernel_cache import KernelCache
+        from mlc_paged.compiler.toolchains import toolchain_for
 
-    gc.freeze()
-    gc.enable()
     folder, target, batches = pickle.loads((scratch / "job").read_bytes())
     toolchain_for(target).prepare(target.arch, scratch)
     KernelCache(folder, target, scratch).fill(batches)

@@ -18,6 +18,7 @@ from mlc_paged.options import ServerOptions
 from mlc_paged.server.app import Service, ServiceSettings, make_app
 from mlc_paged.server.connection import Connection
 from mlc_paged.server.engine_service import EngineService
+from mlc_paged.server.launch import Launch
 from mlc_paged.server.link import Start
 from mlc_paged.server.supervisor import Supervisor
 
@@ -46,7 +47,13 @@ def listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def serve(listener: socket.socket, model: str, start: Start, options: ServerOptions) -> None:
+def serve(
+    listener: socket.socket,
+    model: str,
+    start: Start,
+    options: ServerOptions,
+    first: Launch | None = None,
+) -> None:
     """`model` is what the user named, and `start` has the artifact that it led to."""
     api_key = os.environ.get(API_KEY_VARIABLE) if options.api_key is None else options.api_key
     if api_key == "":
@@ -77,15 +84,20 @@ def serve(listener: socket.socket, model: str, start: Start, options: ServerOpti
             uvloop.run(http.serve([listener]))
     else:
         processes.hide_torch()
-        uvloop.run(_serve_one_engine(listener, start, settings, options))
+        uvloop.run(_serve_one_engine(listener, start, settings, options, first))
 
 
 async def _serve_one_engine(
-    listener: socket.socket, start: Start, settings: ServiceSettings, options: ServerOptions
+    listener: socket.socket,
+    start: Start,
+    settings: ServiceSettings,
+    options: ServerOptions,
+    first: Launch | None,
 ) -> None:
     """When it returns or raises, the event loop cancels the supervision, which ends the engine."""
-    supervisor = Supervisor(start, options)
-    supervision = await supervisor.start()
+    supervisor = Supervisor(start, options, first)
+    with processes.loading_for_good():
+        supervision = await supervisor.start()
     http = _HttpServer(EngineService(supervisor.client, settings, start))
     supervision.add_done_callback(lambda _: setattr(http, "should_exit", True))
     await http.serve([listener])

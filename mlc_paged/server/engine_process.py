@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import signal
-import socket
+import subprocess
 from collections.abc import AsyncIterator
 
 from mlc_paged import processes
 from mlc_paged.server import link
+from mlc_paged.server.launch import Launch
 
 MAX_SILENCE_S = 10
 MAX_LOADING_SILENCE_S = 120  # loading a library from a slow disk holds the GIL
 EXIT_TIMEOUT_S = 2  # for a process whose link has closed, to give its own exit status
 KILL_TIMEOUT_S = 60  # a driver can hold on to a killed process
+EXIT_POLL_S = 0.005
 
 
 class EngineFailedError(Exception):
@@ -23,7 +25,7 @@ class EngineProcess:
     """Any failure, on either side of the link, makes `receive` raise `EngineFailedError`."""
 
     def __init__(
-        self, process: asyncio.subprocess.Process, end: link.ServerEnd, step_timeout_s: float
+        self, process: subprocess.Popen[bytes], end: link.ServerEnd, step_timeout_s: float
     ) -> None:
         self._process = process
         self._end = end
@@ -35,21 +37,11 @@ class EngineProcess:
     @classmethod
     @contextlib.asynccontextmanager
     async def started(
-        cls, start: link.Start, step_timeout_s: float
+        cls, launch: Launch, start: link.Start, step_timeout_s: float
     ) -> AsyncIterator["EngineProcess"]:
         """Leaving ends the process, and waits until its memory is free for the next."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *processes.python_command("mlc_paged.server.worker", str(theirs.fileno())),
-                stdin=asyncio.subprocess.DEVNULL,
-                env=processes.python_environment(),
-                pass_fds=[theirs.fileno()],
-                # The kernel ends a dead engine's suspended children only if a process of another
-                # session adopts them. In a container, this process may be the one.
-                start_new_session=True,
-            )
-        engine = cls(process, await link.ServerEnd.open(ours), step_timeout_s)
+        process = launch.process
+        engine = cls(process, await link.ServerEnd.open(launch.connection), step_timeout_s)
         watchdog = asyncio.create_task(engine._watch())
         try:
             engine.send(start)
@@ -57,7 +49,7 @@ class EngineProcess:
         finally:
             watchdog.cancel()
             engine._end.close()
-            if process.returncode is None:
+            if process.poll() is None:
                 process.kill()
                 await engine._exit_status(KILL_TIMEOUT_S)
 
@@ -113,5 +105,7 @@ class EngineProcess:
 
     async def _exit_status(self, timeout_s: float) -> int | None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                while self._process.poll() is None:
+                    await asyncio.sleep(EXIT_POLL_S)
         return self._process.returncode

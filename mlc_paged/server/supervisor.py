@@ -10,6 +10,7 @@ from mlc_paged.options import ServerOptions
 from mlc_paged.server import link
 from mlc_paged.server.client import EngineClient
 from mlc_paged.server.engine_process import EngineFailedError, EngineProcess
+from mlc_paged.server.launch import Launch, launch
 from mlc_paged.text.tokenizer import Tokenizer
 
 HEALTHY_AFTER_S = 60  # an engine that has served this long wipes out the failures before it
@@ -19,9 +20,13 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, start: link.Start, options: ServerOptions) -> None:
+    def __init__(
+        self, start: link.Start, options: ServerOptions, first: Launch | None = None
+    ) -> None:
+        """`first` is the first engine's process, if it has been started already."""
         self.client = EngineClient(Tokenizer(start.artifact, start.chat), options.max_queue_size)
         self._start = start
+        self._launched = first
         self._options = options
         self._first_is_ready = asyncio.Event()
         self._ready_at: float | None = None  # of the present engine
@@ -61,7 +66,9 @@ class Supervisor:
     async def _run_one_engine(self) -> str:
         """Gives the cause of its end."""
         self._ready_at = None
-        async with EngineProcess.started(self._start, self._options.step_timeout_s) as engine:
+        process, self._launched = self._launched or launch(), None
+        timeout_s = self._options.step_timeout_s
+        async with EngineProcess.started(process, self._start, timeout_s) as engine:
             try:
                 ready = await engine.receive()
                 assert isinstance(ready, link.Ready)

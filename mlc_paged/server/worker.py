@@ -1,6 +1,7 @@
 """The engine's process. The server starts it with its end of the link as the only argument."""
 
 import gc
+import importlib
 import logging
 import os
 import queue
@@ -59,6 +60,7 @@ class Worker:
                 os._exit(1)
 
     def run(self) -> None:
+        _import_engine()
         start: link.Start = self.server.receive()
         for job in (self._listen, self._beat):
             threading.Thread(target=self.or_exit, args=[job], daemon=True).start()
@@ -128,11 +130,17 @@ class Worker:
         self.server.send(verdict)
 
 
-def _load(start: link.Start) -> "Engine":
+def _import_engine() -> None:
+    """Meanwhile the server is busy with its own imports."""
     processes.hide_torch()
     # Between kernels, TVM's threads would yield in a loop. While the server parses a body on the
     # same core, each yield gives away a whole time slice, and a step takes 20 times as long.
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+    with processes.loading_for_good():
+        importlib.import_module("mlc_paged.engine.start")
+
+
+def _load(start: link.Start) -> "Engine":
     from mlc_paged.engine.quota import Pacer
     from mlc_paged.engine.start import start_engine
 
