@@ -50,6 +50,7 @@ def _build(argv: Sequence[str]) -> None:
 
 def _serve(argv: Sequence[str]) -> None:
     command = parse(ServeCommand, with_positional_model(argv), "mlc-paged serve")
+    processes.keep_blas_from_spinning()
     if command.server.replicas:
         _run_server(command, None)
     else:

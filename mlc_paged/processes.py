@@ -37,6 +37,11 @@ def switch_threads_quickly() -> None:
     sys.setswitchinterval(0.001)
 
 
+def keep_blas_from_spinning() -> None:
+    """After NumPy's import, each of OpenBLAS's threads would busy a core for up to 0.1 s."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # the least: 2⁴ cycles
+
+
 def hide_torch() -> None:
     """Where it is installed, tvm_ffi and transformers would import it: 200 MB, for nothing."""
     if "transformers" not in sys.modules:  # or it has seen torch already, and counts on it

@@ -6,6 +6,7 @@ import openai
 import psutil
 import pytest
 
+from mlc_paged.server.launch import launched_early
 from tests.checkpoints import TINY, artifact_for
 from tests.commands import run
 from tests.server.conftest import ENDLESS, serving, wait_for
@@ -111,6 +112,15 @@ def test_start_up_errors_are_one_message(cpu):
     formats, error = result.stderr.splitlines()
     assert formats.startswith("Tool calls:")
     assert error.startswith("error: num_blocks=8388608 would take")
+
+
+def test_an_early_engine_ends_with_a_server_that_never_uses_it():
+    with launched_early() as early:
+        pass
+    assert early.process.returncode == -signal.SIGKILL
+    with launched_early() as early:
+        early.connection.close()  # as when the server is killed
+        assert early.process.wait(60) == 0
 
 
 def test_serving_loads_neither_torch_nor_the_compiler(server):
