@@ -7,6 +7,7 @@ all its rows use a tile while that is in L1, so K and V leave memory once.
 import math
 from collections.abc import Callable
 
+from tvm import DataType
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
@@ -27,7 +28,8 @@ from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
 TILE_QUERIES = MAX_DECODE_QUERIES
 TILE_RUNS = 4
 TILE_KEYS = TILE_RUNS * RUN
-MAX_TILE_ROWS = 8
+MAX_TILE_ROWS = 12
+CACHE_LINE = 64  # bytes
 
 
 def partial_width(spec: AttentionSpec) -> int:
@@ -56,6 +58,7 @@ class Task:
         self.spec, self.item, self.head, self.cache, self.layer = spec, item, head, cache, layer
         self.tile_rows = min(tile.rows, MAX_TILE_ROWS)
         self.width = math.gcd(spec.head_dim, tile.width)
+        self.score_runs = tile.width // RUN
         self.num_rows = item.num_queries * spec.group
         max_rows = TILE_QUERIES * spec.group
         self.queries = T.alloc_local((max_rows, spec.head_dim), "float32")
@@ -63,8 +66,12 @@ class Task:
         self.maximum = T.alloc_local((max_rows,), "float32")
         self.sums = T.alloc_local((max_rows, RUN), "float32")
         self.weights = T.alloc_local((self.tile_rows, TILE_KEYS), "float32")
-        self.decay = T.alloc_local((self.tile_rows,), "float32")
+        self.decay = T.alloc_local((RUN,), "float32")  # a lane for each row of a tile
         self.places = T.alloc_local((2 * TILE_RUNS, 2), "int64")  # this tile's runs and the next's
+
+    def _run_start(self, index: Callable[..., Expr], run: Expr) -> Expr:
+        """Where in its block a run's keys or values are."""
+        return self.spec.layout.start(self.layer) + index(self.head, self.places[run, 1] * RUN, 0)
 
     def reader(self, index: Callable[..., Expr], run: Expr, width: int) -> Callable[..., Expr]:
         """Reads vectors of a run's keys or values, and prefetches those of the next tile's."""
@@ -73,15 +80,20 @@ class Task:
         blocks = []
         starts = []
         for place in (run, run + TILE_RUNS):
-            start = layout.start(self.layer) + index(self.head, self.places[place, 1] * RUN, 0)
             blocks.append(T.Bind(self.places[place, 0]))
-            starts.append(T.Bind(start))
+            starts.append(T.Bind(self._run_start(index, place)))
 
         def read(offset: Expr) -> Expr:
             T.evaluate(prefetch(self.cache.ptr_to([slab, blocks[1], starts[1] + offset])))
             return from_cache(layout, self.cache[slab, blocks[0], lanes(starts[0] + offset, width)])
 
         return read
+
+    def key_reader(self, first_run: Expr) -> Callable[[Expr, int], Expr]:
+        """Reads one dimension of the keys in one of `score_runs` runs."""
+        index = self.spec.layout.key_index
+        runs = [self.reader(index, first_run + part, RUN) for part in range(self.score_runs)]
+        return lambda i, part: runs[part](T.int64(i) * RUN)
 
     def _sees(self, query: Expr, keys: Expr) -> Expr:
         window, before_end = self.spec.window, keys < self.item.visible_end(query)
@@ -93,6 +105,7 @@ class Task:
 
     @T.inline
     def start(self, q: Buffer) -> None:
+        self.decay[lanes(0, RUN)] = splat(0, RUN)
         for row in range(self.num_rows):
             token, first = T.meta_var(self.item.locate_row(self.spec, self.head, row))
             for i in range(0, self.spec.head_dim, self.width):
@@ -105,52 +118,73 @@ class Task:
             self.sums[row, lanes(0, RUN)] = splat(0, RUN)
 
     @T.inline
-    def score(self, first_row: Expr, height: Expr, num_runs: Expr) -> None:
-        own_function("score")
+    def prefetch_tile(self, num_runs: Expr) -> None:
+        """For a task's first tile. Each later one is prefetched while the last is read."""
         layout = T.meta_var(self.spec.layout)
+        line = T.meta_var(CACHE_LINE // DataType(layout.storage_dtype).itemsize)
         for run in range(num_runs):
-            keys = T.meta_var(self.reader(layout.key_index, run, RUN))
-            acc = T.alloc_local((self.tile_rows, 1, RUN), "float32")
-            for row in T.unroll(self.tile_rows):
-                acc[row, 0, lanes(0, RUN)] = splat(0, RUN)
+            block: T.let = self.places[run, 0]
+            keys: T.let = self._run_start(layout.key_index, run)
+            values: T.let = self._run_start(layout.value_index, run)
+            for i in range(0, RUN * layout.head_dim, line):
+                prefetch(self.cache.ptr_to([layout.slab(self.layer), block, keys + i]))
+                prefetch(self.cache.ptr_to([layout.slab(self.layer), block, values + i]))
+
+    @T.inline
+    def score(self, first_row: Expr, height: Expr, num_runs: Expr) -> None:
+        """A run past the last repeats that one, and `softmax` masks it."""
+        own_function("score")
+        layout, parts = T.meta_var((self.spec.layout, self.score_runs))
+        for run in range(0, num_runs, parts):
+            keys = T.meta_var(self.key_reader(run))
+            acc = T.alloc_local((self.tile_rows, parts, RUN), "float32")
+            for i in T.unroll(self.tile_rows * parts):
+                acc[i // parts, i % parts, lanes(0, RUN)] = splat(0, RUN)
             multiply_tile(
-                acc,
-                height,
-                layout.head_dim,
-                lambda row, i: self.queries[first_row + row, i],
-                lambda i, _: keys(T.int64(i) * RUN),
+                acc, height, layout.head_dim, lambda row, i: self.queries[first_row + row, i], keys
             )
             for row in T.unroll(self.tile_rows):
                 if row < height:
-                    self.weights[row, lanes(run * RUN, RUN)] = acc[row, 0, lanes(0, RUN)]
+                    for part in T.unroll(parts):
+                        place = T.meta_var(lanes((run + part) * RUN, RUN))
+                        self.weights[row, place] = acc[row, part, lanes(0, RUN)]
 
     @T.inline
-    def softmax(self, first_row: Expr, count: Expr, first_key: Expr, num_runs: Expr) -> None:
-        """Turns the scores into weights. Masking by selection also drops a dead slot's NaN."""
+    def mask(self, first_row: Expr, count: Expr, first_key: Expr) -> None:
+        """By selection, which also drops a dead slot's NaN. Most tiles are seen whole."""
+        first_query: T.let = first_row // self.spec.group
+        last_query: T.let = (first_row + count - 1) // self.spec.group
+        if not (
+            self._sees(first_query, first_key + TILE_KEYS - 1) and self._sees(last_query, first_key)
+        ):
+            for row in range(count):
+                query: T.let = (first_row + row) // self.spec.group
+                for run in T.unroll(TILE_RUNS):
+                    visible = T.meta_var(self._sees(query, T.ramp(first_key + run * RUN, 1, RUN)))
+                    place = T.meta_var((row, lanes(run * RUN, RUN)))
+                    self.weights[place] = T.Select(
+                        visible, self.weights[place], splat(-math.inf, RUN)
+                    )
+
+    @T.inline
+    def softmax(self, first_row: Expr, count: Expr) -> None:
+        """Turns the scores into weights. Short loops let the CPU overlap the rows."""
+        whole = T.meta_var(lanes(0, RUN))
         for row in range(count):
-            query: T.let = (first_row + row) // self.spec.group
             peaks = T.alloc_local((RUN,), "float32")
-            peaks[lanes(0, RUN)] = splat(self.maximum[first_row + row], RUN)
-            for run in range(num_runs):
-                visible = T.meta_var(self._sees(query, T.ramp(first_key + run * RUN, 1, RUN)))
-                scores: T.let = T.Select(
-                    visible, self.weights[row, lanes(run * RUN, RUN)], splat(-math.inf, RUN)
-                )
-                self.weights[row, lanes(run * RUN, RUN)] = scores
-                peaks[lanes(0, RUN)] = T.max(peaks[lanes(0, RUN)], scores)
-            peak: T.let = largest(peaks[lanes(0, RUN)])
-            self.decay[row] = 1.0
-            if peak != self.maximum[first_row + row]:
-                self.decay[row] = T.exp2(self.maximum[first_row + row] - peak)
-                self.maximum[first_row + row] = peak
-            self.sums[first_row + row, lanes(0, RUN)] *= self.decay[row]
-            for run in range(num_runs):
-                self.weights[row, lanes(run * RUN, RUN)] = exp2(
-                    self.weights[row, lanes(run * RUN, RUN)] - peak
-                )
-                self.sums[first_row + row, lanes(0, RUN)] += self.weights[
-                    row, lanes(run * RUN, RUN)
-                ]
+            peaks[whole] = splat(self.maximum[first_row + row], RUN)
+            for run in T.unroll(TILE_RUNS):
+                peaks[whole] = T.max(peaks[whole], self.weights[row, lanes(run * RUN, RUN)])
+            peak: T.let = largest(peaks[whole])
+            self.decay[row] = self.maximum[first_row + row] - peak
+            self.maximum[first_row + row] = peak
+        self.decay[whole] = exp2(self.decay[whole])
+        for row in range(count):
+            self.sums[first_row + row, whole] *= self.decay[row]
+            for run in T.unroll(TILE_RUNS):
+                place = T.meta_var((row, lanes(run * RUN, RUN)))
+                self.weights[place] = exp2(self.weights[place] - self.maximum[first_row + row])
+                self.sums[first_row + row, whole] += self.weights[place]
 
     @T.inline
     def accumulate(self, first_row: Expr, height: Expr, first_key: Expr, num_runs: Expr) -> None:
@@ -185,6 +219,8 @@ class Task:
             key: T.let = T.min(first_key + run * RUN, self.item.key_end - 1)
             self.places[run, 0] = T.int64(tables[self.item.seq, key // block_size])
             self.places[run, 1] = T.int64(key % block_size // RUN)
+        if first_key == self.item.key_start:
+            self.prefetch_tile(num_runs)
         groups: T.let = T.ceildiv(self.num_rows, self.tile_rows)
         for group in range(groups):
             first_row: T.let = group * self.num_rows // groups
@@ -192,7 +228,8 @@ class Task:
             for height in T.unroll(1, self.tile_rows + 1):
                 if count == height:
                     self.score(first_row, height, num_runs)
-            self.softmax(first_row, count, first_key, num_runs)
+            self.mask(first_row, count, first_key)
+            self.softmax(first_row, count)
             for height in T.unroll(1, self.tile_rows + 1):
                 if count == height:
                     self.accumulate(first_row, height, first_key, num_runs)

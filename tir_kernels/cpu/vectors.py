@@ -33,9 +33,13 @@ def splat(value: Expr | float, count: int) -> Expr:
 
 
 def largest(vector: Expr) -> Expr:
-    is_float = "float" in str(vector.ty.dtype)
-    dtype, name = ("float32", "fmax") if is_float else ("int32", "smax")
-    return T.call_llvm_pure_intrin(dtype, f"llvm.vector.reduce.{name}", vector)
+    """Of floats with a NaN, it is any lane. LLVM's own reduction would take them one by one."""
+    if "float" not in str(vector.ty.dtype):
+        return T.call_llvm_pure_intrin("int32", "llvm.vector.reduce.smax", vector)
+    while (half := vector.ty.dtype.lanes // 2) > 0:
+        vector = T.Bind(vector)
+        vector = T.max(*(T.Shuffle([vector], list(range(i, i + half))) for i in (0, half)))
+    return vector
 
 
 def total(vector: Expr) -> Expr:
@@ -82,13 +86,19 @@ def exp2(x: Expr) -> Expr:
 VECTOR_ARITHMETIC = Arithmetic(exp=lambda x: exp2(x * LOG2_E))
 
 
+def _load_columns(columns: Buffer, k: Expr, right: Callable[[Expr, int], Expr]) -> None:
+    parts, count = map(int, columns.ty.shape)
+    for part in range(parts):
+        T.buffer_store(columns, cast(right(k, part), "float32"), [part, lanes(0, count)])
+
+
 @T.inline
 def multiply_tile(
     acc: Buffer,
     height: Expr,
     depth: Expr | int,
     left: Callable[[Expr, Expr], Expr],
-    right: Callable[[Expr, Expr], Expr],
+    right: Callable[[Expr, int], Expr],
 ) -> None:
     """acc[row, part] += Σ left(row, k) · right(k, part), for the first `height` rows.
 
@@ -98,8 +108,7 @@ def multiply_tile(
     rows, parts, count = T.meta_var([int(extent) for extent in acc.ty.shape])
     for k in range(depth):
         columns = T.alloc_local((parts, count), "float32")
-        for part in T.unroll(parts):
-            columns[part, lanes(0, count)] = cast(right(k, part), "float32")
+        _load_columns(columns, k, right)
         for row in T.unroll(rows):
             if row < height:
                 for part in T.unroll(parts):
