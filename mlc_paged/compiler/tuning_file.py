@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mlc_paged.errors import UserError, unique_keys
 from mlc_paged.target import Target
+from tir_kernels.cpu.archs import level_of
 from tir_kernels.tuning import Entries, parse_entry
 
 FORMAT_VERSION = 1
@@ -30,7 +31,11 @@ def read_tuning(path: Path, target: Target | None = None) -> Entries:
         raise UserError(f"{path} is not a usable tuning file: {error}. {TUNE_AGAIN}") from None
     if target is None:
         return contents["entries"]
-    entries = {k: v for k, v in contents["entries"].items() if k.startswith(f"{target.arch}/")}
-    if not entries:
-        raise UserError(f"{path} has no entries for {target.arch}. {TUNE_AGAIN}")
-    return entries
+    for arch in (target.arch, level_of(target.arch)):  # a CPU's extensions take its level's knobs
+        if entries := {
+            target.arch + key.removeprefix(arch): values
+            for key, values in contents["entries"].items()
+            if key.startswith(f"{arch}/")
+        }:
+            return entries
+    raise UserError(f"{path} has no entries for {target.arch}. {TUNE_AGAIN}")

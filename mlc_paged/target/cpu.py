@@ -1,35 +1,44 @@
 """The CPU as a target."""
 
 import functools
+import os
 import platform
 from pathlib import Path
 
-CAN_CROSS_COMPILE = False
+from mlc_paged.errors import UserError
 
-# Each x86-64 level, and the flags that it needs beyond the level before.
-_X86_LEVELS = {
+CAN_CROSS_COMPILE = False
+ARCH_VARIABLE = "MLC_PAGED_CPU_ARCH"
+
+_V3 = {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# The flags that each architecture needs, best last. After a level's name come its dot products.
+_X86_FLAGS = {
     "x86-64-v2": set(),
-    "x86-64-v3": {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"},
-    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    "x86-64-v3": _V3,
+    "x86-64-v3+vnni": _V3 | {"avx_vnni"},
+    "x86-64-v4": _V4,
+    "x86-64-v4+vnni": _V4 | {"avx512_vnni"},
+    "x86-64-v4+vnni+bf16": _V4 | {"avx512_vnni", "avx512_bf16"},
 }
 
 
 @functools.cache
+def _cpu_words() -> set[str]:
+    """The CPU's flags and its vendor are among them."""
+    return set(Path("/proc/cpuinfo").read_text().split())
+
+
 def host_cpu_archs() -> tuple[str, ...]:
     """The CPU architectures that this machine runs, best last."""
     if platform.machine() in ("aarch64", "arm64"):
         return ("aarch64",)
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    archs = []
-    for arch, needed in _X86_LEVELS.items():
-        if not needed <= flags:
-            break
-        archs.append(arch)
-    return tuple(archs)
+    return tuple(arch for arch, needed in _X86_FLAGS.items() if needed <= _cpu_words())
 
 
 def owns(arch: str) -> bool:
-    return arch in (*_X86_LEVELS, "aarch64")
+    return arch in (*_X86_FLAGS, "aarch64")
 
 
 def is_present() -> bool:
@@ -37,7 +46,15 @@ def is_present() -> bool:
 
 
 def resolve(arch: str | None) -> str:
-    return host_cpu_archs()[-1]
+    """The best that this machine runs. With ARCH_VARIABLE, the best that needs no more than it."""
+    archs = host_cpu_archs()
+    if limit := os.environ.get(ARCH_VARIABLE):
+        if limit not in _X86_FLAGS:
+            raise UserError(f"Unknown {ARCH_VARIABLE} {limit!r}. Use {', '.join(_X86_FLAGS)}.")
+        return [arch for arch in archs if _X86_FLAGS.get(arch, set()) <= _X86_FLAGS[limit]][-1]
+    # Intel's cores have the instruction, but multiply float32 at least as fast.
+    is_slower = archs[-1].endswith("+bf16") and "GenuineIntel" in _cpu_words()
+    return archs[-2 if is_slower else -1]
 
 
 def mismatch(arch: str, shared_memory_bytes: int) -> str | None:

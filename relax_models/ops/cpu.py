@@ -108,7 +108,7 @@ class CpuOps(Ops):
 
     def _multiply(self, x: Normed, layer: Linear, gemm: Gemm, out: Var) -> Var:
         matrix = layer.matrix
-        kernel = self.kernel(linear, gemm, self.tuning.registers(matrix.bits), self.tuning.arch)
+        kernel = self.kernel(linear, gemm, self.tuning.registers(matrix), self.tuning.arch)
         return self.run(kernel, *self._prepare(x, matrix), layer.weight, layer.bias, out)
 
     def _multiply_pairs(
@@ -117,7 +117,7 @@ class CpuOps(Ops):
         layer = self._in_panels(layer)
         matrix = replace(layer.matrix, out_features=layer.matrix.out_features // count)
         gemm = Gemm(matrix=matrix, has_bias=False, gate=gate)
-        tile = self.tuning.registers(matrix.bits)
+        tile = self.tuning.registers(matrix)
         kernel = self.kernel(experts.grouped_linear, gemm, count, tile, self.tuning.arch)
         out = self.new([rows_of(x), gemm.out_width], "float32")
         return self.run(
@@ -131,8 +131,10 @@ class CpuOps(Ops):
             return [self.finish_norm(x)]
         tokens = rows_of(x.values)
         width, dtype = inputs.values_type(matrix.in_features, rounding)
-        numbers_shape = inputs.numbers_shape(matrix.in_features, rounding)
-        prepared = [self.new([tokens, width], dtype), self.new([tokens, *numbers_shape], "float32")]
+        prepared = [self.new([tokens, width], dtype)]
+        if inputs.has_numbers(rounding):
+            numbers_shape = inputs.numbers_shape(matrix.in_features, rounding)
+            prepared.append(self.new([tokens, *numbers_shape], "float32"))
         kernel = self.kernel(inputs.prepare, matrix.in_features, rounding, x.eps)
         self.run(kernel, x.values, x.pending, *prepared)
         return prepared

@@ -20,9 +20,14 @@ EPS = 1e-5
 
 
 def add_gemm(
-    ops: Ops, kind: str, matrix: WeightFormat, *, spec: AttentionSpec, has_bias: bool = False
+    ops: Ops,
+    kind: str,
+    matrix: WeightFormat,
+    *,
+    spec: AttentionSpec | None = None,
+    has_bias: bool = False,
 ) -> None:
-    """The function is named after its kind."""
+    """The function is named after its kind. Only `rope_and_write` needs `spec`."""
     rows, num_parts = sizes("rows", "num_parts")
     x = tensor("x", [rows, matrix.in_features], ops.activation_dtype)
     layer = Linear(
@@ -45,6 +50,7 @@ def add_gemm(
     parameters = [x, pending, num_parts]
     stages: list[Stage] = [Gate("silu")] if kind == "silu_gate" else []
     if kind == "rope_and_write":
+        assert spec
         write = RopeAndWrite(
             heads=HeadsSpec(attention=spec),
             rotations=tensor("rotations", [rows, spec.head_dim], "float32"),

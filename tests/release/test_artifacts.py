@@ -36,7 +36,8 @@ def test_it_recompiles_and_gives_the_logits_that_it_gave_then(machine, quantizat
     # The logits' spread is 1. Targets round activations differently, and a wrong order is noise.
     on_cpu = np.load(RELEASED / f"cpu-{quantization}-logits.npy")
     np.testing.assert_allclose(logits, on_cpu, rtol=0, atol=0.15)
-    if machine.target.arch == Manifest.read(released).library.arch:
+    # VNNI's sums are the same integers.
+    if machine.target.arch.removesuffix("+vnni") == Manifest.read(released).library.arch:
         np.testing.assert_allclose(logits, np.load(f"{released}-logits.npy"), rtol=0, atol=2e-3)
 
 

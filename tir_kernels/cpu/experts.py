@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.cpu.inputs import SERIAL_ELEMENTS, numbers_shape, values_type
+from tir_kernels.cpu.inputs import SERIAL_ELEMENTS, has_numbers, numbers_shape, values_type
 from tir_kernels.cpu.linear import ROW_BLOCK, Gemm, input_rounding, task_runner
 from tir_kernels.cpu.vectors import lanes, parallel_if, splat
 from tir_kernels.formats.plain import PANEL
@@ -158,7 +158,7 @@ def grouped_linear(gemm: Gemm, num_experts: int, tile: CpuTile, arch: str) -> Pr
                 (x, numbers, weight, None, out), first_row, num_rows, job % num_tasks, first_task
             )
 
-    return with_optional(grouped_linear, numbers=rounding is not None)
+    return with_optional(grouped_linear, numbers=has_numbers(rounding))
 
 
 def combine(width: int, top_k: int) -> PrimFunc:

@@ -1,8 +1,8 @@
-"""Gets rows ready for a GEMM: RMS-normalized, and as integers for quantized weights."""
+"""Gets rows ready for a GEMM: RMS-normalized, and rounded as its register tile takes them."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
@@ -19,31 +19,55 @@ NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 
 STEP, SUM, START = range(3)
 """The numbers for a group of weights: what an integer is worth, the inputs' sum, and the bits of
-the two 16-bit sums that a `ByteTile` starts from."""
+the sums that a tile of bytes starts from."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rounding:
-    """Of a GEMM's inputs. Every GROUP of them has a step of its own."""
+class ToIntegers:
+    """Every GROUP of inputs has a step of its own."""
 
     bits: int
     group: int = GROUP  # of the weights
     center: int = 0  # what the weights are raised by
+    sum_bits: int = 32  # a lane of the tile holds one sum of 32 bits, or two of 16
+
+
+@dataclass(frozen=True)
+class ToBfloat16:
+    """To the nearest, and from a tie to the even one."""
+
+
+Rounding = ToIntegers | ToBfloat16
 
 
 def values_type(depth: int, rounding: Rounding | None) -> tuple[int, str]:
     """The width and dtype of the prepared rows."""
     if rounding is None:
         return depth, "float32"
-    return math.ceil(depth / GROUP) * GROUP, f"int{rounding.bits}"
+    groups = math.ceil(depth / GROUP)
+    if has_numbers(rounding):
+        return groups * GROUP, f"int{rounding.bits}"
+    # An odd number of cache lines keeps a tile's rows from competing for one set of the L1 cache.
+    return (groups | 1) * GROUP, "uint16"
+
+
+def has_numbers(rounding: Rounding | None) -> TypeGuard[ToIntegers]:
+    return isinstance(rounding, ToIntegers)
 
 
 def numbers_shape(depth: int, rounding: Rounding | None) -> tuple[int, int]:
-    """For each row. Without a rounding there is no such tensor, and any shape will do."""
-    return (values_type(depth, rounding)[0] // rounding.group if rounding else 1), 3
+    """For each row. Only integers have such a tensor, and otherwise any shape will do."""
+    return (values_type(depth, rounding)[0] // rounding.group if has_numbers(rounding) else 1), 3
 
 
-def _round(values: Expr, rounding: Rounding) -> tuple[Expr, list[list[Expr]]]:
+def _bfloat16_bits(values: Expr) -> Expr:
+    bits = T.Bind(reinterpret(values, "int32"))
+    is_nan = bits & 0x7FFFFFFF > 0x7F800000  # rounding could carry it over into a zero
+    rounded = T.Select(is_nan, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+    return cast(rounded >> 16, "uint16")
+
+
+def _round(values: Expr, rounding: ToIntegers) -> tuple[Expr, list[list[Expr]]]:
     """GROUP inputs as integers, and the numbers for each group of weights among them."""
     # Compared as integers, so that NaN and infinity are the largest and reach the step.
     size = T.max(largest(reinterpret(values, "int32") & 0x7FFFFFFF), 0x10000000)
@@ -60,13 +84,17 @@ def _round(values: Expr, rounding: Rounding) -> tuple[Expr, list[list[Expr]]]:
     numbers = []
     for first in range(0, GROUP, rounding.group):
         own = order[first : first + rounding.group]
-        low = sum_of(own[0::4] + own[1::4])  # a lane's first two bytes add into its low half
-        high = sum_of(own[2::4] + own[3::4])
-        numbers.append([step, T.float32(low + high) * step])
-        if center := rounding.center:
-            numbers[-1].append(
-                reinterpret(low * -center & 0xFFFF | high * -center << 16, "float32")
-            )
+        center = rounding.center
+        if rounding.sum_bits == 16:
+            low = sum_of(own[0::4] + own[1::4])  # a lane's first two bytes add into its low half
+            high = sum_of(own[2::4] + own[3::4])
+            both, start = low + high, low * -center & 0xFFFF | high * -center << 16
+        else:
+            both = sum_of(own)
+            start = both * -center
+        numbers.append([step, T.float32(both) * step])
+        if center:
+            numbers[-1].append(reinterpret(start, "float32"))
     return T.Shuffle([cast(rounded, f"int{rounding.bits}")], order), numbers
 
 
@@ -110,8 +138,10 @@ def prepare(depth: int, rounding: Rounding | None, norm_eps: float | None) -> Pr
                 T.buffer_store(part, values, [whole])
                 T.buffer_store(out, part[lanes(0, count)], [row, lanes(group * GROUP, count)])
                 return
-            integers, parts = _round(values, rounding)
-            T.buffer_store(out, integers, [row, lanes(group * GROUP, GROUP)])
+            rounded, parts = (
+                _round(values, rounding) if has_numbers(rounding) else (_bfloat16_bits(values), [])
+            )
+            T.buffer_store(out, rounded, [row, lanes(group * GROUP, GROUP)])
             for part, own in enumerate(parts):
                 for i, number in enumerate(own):
                     T.buffer_store(numbers, number, [row, group * len(parts) + part, i])
@@ -131,4 +161,4 @@ def prepare(depth: int, rounding: Rounding | None, norm_eps: float | None) -> Pr
             lambda row: prepare_row(x, gains, out, numbers, row),
         )
 
-    return with_optional(prepare, gains=norm_eps is not None, numbers=rounding is not None)
+    return with_optional(prepare, gains=norm_eps is not None, numbers=has_numbers(rounding))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
-from tir_kernels.cpu.inputs import START, STEP, SUM, Rounding
+from tir_kernels.cpu.archs import level_of
+from tir_kernels.cpu.inputs import START, STEP, SUM, ToIntegers
 from tir_kernels.cpu.vectors import cast, lanes, prefetch, reinterpret
 from tir_kernels.formats.codes import Codes
 from tir_kernels.formats.grouped import GroupedIntegers
@@ -49,14 +50,14 @@ class WordTile:
         self.x = x
         self.numbers = numbers
         self.weight = weight
-        self.arch = arch
-        self.count = X86[arch].lanes if arch in X86 else 4
+        self.level = level_of(arch)
+        self.count = X86[self.level].lanes if self.level in X86 else 4
         self.vectors = PANEL // self.count
         self.sum_lanes = self.count * 32 // self.sum_bits
 
     @staticmethod
-    def rounding(matrix: GroupedIntegers) -> Rounding:
-        return Rounding(bits=16)
+    def rounding(matrix: GroupedIntegers) -> ToIntegers:
+        return ToIntegers(bits=16)
 
     def _x86(self, name: str, bits: int, a: Expr, b: Expr) -> Expr:
         count = 32 * self.count // bits
@@ -64,9 +65,12 @@ class WordTile:
         return T.call_llvm_pure_intrin(f"int{2 * bits}x{count // 2}", f"llvm.x86.{name}", *operands)
 
     def _dot(self, weights: Expr, inputs: Expr) -> Expr:
-        if self.arch in X86:
-            return self._x86(X86[self.arch].dot_words, 16, weights, inputs)
+        if self.level in X86:
+            return self._x86(X86[self.level].dot_words, 16, weights, inputs)
         return (weights << 16 >> 16) * (inputs << 16 >> 16) + (weights >> 16) * (inputs >> 16)
+
+    def _add_products(self, sums: Expr, weights: Expr, inputs: Expr) -> Expr:
+        return sums + self._dot(weights, inputs)
 
     def _words(self, panel: Expr, block: Expr, unit: Expr, vector: Expr) -> Expr:
         return self.weight[panel, block, lanes(unit + 2 * vector * self.count, 2 * self.count)]
@@ -110,7 +114,8 @@ class WordTile:
             if row < height:
                 inputs = T.meta_var(self._inputs(first_row + row, start + self.per_lane * field))
                 for i in T.unroll(columns):
-                    sums[row, i, lanes(0, self.sum_lanes)] += self._dot(weights[i, whole], inputs)
+                    own = T.meta_var((row, i, lanes(0, self.sum_lanes)))
+                    sums[own] = self._add_products(sums[own], weights[i, whole], inputs)
 
     @T.inline
     def _scale(
@@ -176,11 +181,11 @@ class ByteTile(WordTile):
     sum_bits = 16
 
     @staticmethod
-    def rounding(matrix: GroupedIntegers) -> Rounding:
-        return Rounding(bits=8, group=matrix.group, center=matrix.center)
+    def rounding(matrix: GroupedIntegers) -> ToIntegers:
+        return ToIntegers(bits=8, group=matrix.group, center=matrix.center, sum_bits=16)
 
     def _dot(self, weights: Expr, inputs: Expr) -> Expr:
-        return self._x86(X86[self.arch].dot_bytes, 8, weights, inputs)
+        return self._x86(X86[self.level].dot_bytes, 8, weights, inputs)
 
     def _weights(self, panel: Expr, block: Expr, word: Expr, field: Expr, vector: Expr) -> Expr:
         matrix = self.matrix
@@ -198,14 +203,45 @@ class ByteTile(WordTile):
     def _look_up(self, table: list[int], codes: Expr) -> Expr:
         count = 4 * self.count
         entries = T.Shuffle([T.int8(entry) for entry in table * (count // 16)], list(range(count)))
-        name = f"llvm.x86.{X86[self.arch].look_up}"
+        name = f"llvm.x86.{X86[self.level].look_up}"
         indices = T.reinterpret(f"int8x{count}", codes)
         return T.call_llvm_pure_intrin(f"int8x{count}", name, entries, indices)
 
     def _first_sums(self, row: Expr, group: Expr) -> Expr:
         start = T.reinterpret("int32", self.numbers[row, group, START])
-        return T.reinterpret(f"int16x{self.sum_lanes}", T.broadcast(start, self.count))
+        return T.reinterpret(f"int{self.sum_bits}x{self.sum_lanes}", T.broadcast(start, self.count))
 
     def _total(self, sums: Expr) -> Expr:
         ones = T.broadcast(T.int16(1), self.sum_lanes)
-        return self._x86(X86[self.arch].dot_words, 16, sums, ones)
+        return self._x86(X86[self.level].dot_words, 16, sums, ones)
+
+
+def _vnni(name: str, bits: int, sums: Expr, weights: Expr, inputs: Expr) -> Expr:
+    """Adds the products in each lane to its sum. LLVM has the same names for AVX-VNNI."""
+    width = 32 * sums.ty.dtype.lanes
+    operands = (T.reinterpret(f"int{bits}x{width // bits}", vector) for vector in (weights, inputs))
+    intrinsic = f"llvm.x86.avx512.{name}.{width}"
+    return T.call_llvm_pure_intrin(str(sums.ty.dtype), intrinsic, sums, *operands)
+
+
+@T.meta_class
+class VnniWordTile(WordTile):
+    def _add_products(self, sums: Expr, weights: Expr, inputs: Expr) -> Expr:
+        return _vnni("vpdpwssd", 16, sums, weights, inputs)
+
+
+@T.meta_class
+class VnniByteTile(ByteTile):
+    """`vpdpbusd` wants unsigned weights too, but its sums have 32 bits."""
+
+    sum_bits = 32
+
+    @staticmethod
+    def rounding(matrix: GroupedIntegers) -> ToIntegers:
+        return ToIntegers(bits=8, group=matrix.group, center=matrix.center)
+
+    def _add_products(self, sums: Expr, weights: Expr, inputs: Expr) -> Expr:
+        return _vnni("vpdpbusd", 8, sums, weights, inputs)
+
+    def _total(self, sums: Expr) -> Expr:
+        return sums

@@ -12,9 +12,11 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.activations import ACTIVATIONS
+from tir_kernels.cpu.archs import extensions_of, level_of
+from tir_kernels.cpu.bfloat16 import PairTile
 from tir_kernels.cpu.floats import Float8Tile, PlainTile
-from tir_kernels.cpu.inputs import Rounding, numbers_shape, values_type
-from tir_kernels.cpu.integers import X86, ByteTile, WordTile
+from tir_kernels.cpu.inputs import Rounding, has_numbers, numbers_shape, values_type
+from tir_kernels.cpu.integers import X86, ByteTile, VnniByteTile, VnniWordTile, WordTile
 from tir_kernels.cpu.vectors import VECTOR_ARITHMETIC, lanes, own_function
 from tir_kernels.formats import WeightFormat
 from tir_kernels.formats.codes import Codes
@@ -44,12 +46,17 @@ class Gemm:
 def register_tile(matrix: WeightFormat, arch: str) -> Any:
     """The class that multiplies by a panel of this format, or None."""
     if isinstance(matrix, CpuIntegers):
-        if matrix.bits < 8 and arch in X86:
-            return ByteTile
-        return None if isinstance(matrix, Codes) else WordTile
+        has_vnni = "vnni" in extensions_of(arch)
+        if matrix.bits < 8 and level_of(arch) in X86:
+            return VnniByteTile if has_vnni else ByteTile
+        if isinstance(matrix, Codes):
+            return None
+        return VnniWordTile if has_vnni else WordTile
     if isinstance(matrix, Float8Panels):
         return Float8Tile
-    return PlainTile if isinstance(matrix, CpuPanels) else None
+    if not isinstance(matrix, CpuPanels):
+        return None
+    return PairTile if matrix.dtype == "bfloat16" and "bf16" in extensions_of(arch) else PlainTile
 
 
 def input_rounding(matrix: WeightFormat, arch: str) -> Rounding | None:
@@ -174,4 +181,4 @@ def linear(gemm: Gemm, tile: CpuTile, arch: str) -> PrimFunc:
                         (x, numbers, weight, bias, out), block * ROW_BLOCK, block_rows, task, 0
                     )
 
-    return with_optional(linear, numbers=rounding is not None, bias=gemm.has_bias)
+    return with_optional(linear, numbers=has_numbers(rounding), bias=gemm.has_bias)

@@ -51,18 +51,25 @@ inline std::vector<std::string> cpu_archs() {
   std::ifstream file("/proc/cpuinfo");
   std::string flags;
   while (std::getline(file, flags) && flags.rfind("flags", 0) != 0) continue;
-  // Each level, and the flags that it needs beyond the level before.
-  const std::pair<const char*, std::vector<std::string> > levels[] = {
-      {"x86-64-v2", {}},
-      {"x86-64-v3", {"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}},
-      {"x86-64-v4", {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}},
+  const auto has = [&](std::initializer_list<std::string> needed) {
+    for (const std::string& flag : needed) {
+      if ((flags + ' ').find(' ' + flag + ' ') == std::string::npos) return false;
+    }
+    return true;
+  };
+  const bool v3 = has({"avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"});
+  const bool v4 = v3 && has({"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"});
+  const std::pair<const char*, bool> known[] = {
+      {"x86-64-v2", true},
+      {"x86-64-v3", v3},
+      {"x86-64-v3+vnni", v3 && has({"avx_vnni"})},
+      {"x86-64-v4", v4},
+      {"x86-64-v4+vnni", v4 && has({"avx512_vnni"})},
+      {"x86-64-v4+vnni+bf16", v4 && has({"avx512_vnni", "avx512_bf16"})},
   };
   std::vector<std::string> archs;
-  for (const auto& [arch, needed] : levels) {
-    for (const std::string& flag : needed) {
-      if ((flags + ' ').find(' ' + flag + ' ') == std::string::npos) return archs;
-    }
-    archs.push_back(arch);
+  for (const auto& [arch, runs] : known) {
+    if (runs) archs.push_back(arch);
   }
   return archs;
 #endif

@@ -27,7 +27,7 @@ class CpuSpace(Space):
         return None
 
     def choose(self, slot: Slot, tuning: CpuTuning) -> None:
-        tuning.registers(slot.matrix.bits if slot.matrix else None)
+        tuning.registers(slot.matrix)
 
     def all_knobs(self, slot: Slot, tuning: CpuTuning) -> Iterator[CpuTile]:
         return itertools.starmap(CpuTile, itertools.product((16, 32), range(2, 13)))
