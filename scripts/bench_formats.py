@@ -83,13 +83,13 @@ def library(args: Arguments, name: str, add_functions: Callable[[Ops], object]) 
 def gemm_libraries(args: Arguments, scheme: str) -> list[Path]:
     """Of qkv, out, gate_up and down. Two have functions of one name, and so libraries apart."""
     spec, (qkv, out, gate_up, down, _) = layer_shape(args.shape, scheme)
-    kinds = {"rope_and_write": qkv, "add": out, "silu_gate": gate_up}
-    first = library(
-        args, scheme, lambda ops: [add_gemm(ops, *pair, spec=spec) for pair in kinds.items()]
-    )
-    return [first] * 3 + [
-        library(args, f"{scheme}-down", lambda ops: add_gemm(ops, "add", down, spec=spec))
-    ]
+
+    def add_first_three(ops: Ops) -> None:
+        for kind, matrix in (("rope_and_write", qkv), ("add", out), ("silu_gate", gate_up)):
+            add_gemm(ops, kind, matrix, spec=spec)
+
+    last = library(args, f"{scheme}-down", lambda ops: add_gemm(ops, "add", down, spec=spec))
+    return [*[library(args, scheme, add_first_three)] * 3, last]
 
 
 def main(args: Arguments) -> None:
@@ -114,7 +114,7 @@ def main(args: Arguments) -> None:
             seconds = times[scheme, case] = layers.seconds(libraries)
             row = {"scheme": scheme, "case": case, "us": 1e6 * seconds}
             row["bits"] = 16 * math.prod(matrix.shape) / matrix.out_features / matrix.in_features
-            if scheme not in OWN:
+            if matrix.bits and scheme not in OWN:
                 row["over_own"] = seconds / np.interp(
                     matrix.bits, (4, 8), [times[s, case] for s in OWN]
                 )
