@@ -32,7 +32,7 @@ CASES["prefill"] = ([2048] * 4, 2048)
 class Arguments:
     """Time a layer's GEMMs and attention, in a CUDA graph with cold weights.
 
-    A format of 5 or 6 bits is compared with the line through our 4-bit and 8-bit times.
+    A format whose size lies between our 4 and 8 bits is compared with the line through their times.
     """
 
     shape: Shape = "llama-3.1-8b"
@@ -103,20 +103,22 @@ def main(args: Arguments) -> None:
     device = open_device(target.device)
     report = Report(args.output, device.describe())
     splitting = CUDA.tuning(target.arch).splitting(spec)
+    bits: dict[str, float] = {}  # for each weight, with its scales
     times: dict[tuple[str, str], float] = {}
     for scheme, own_paths in paths.items():
         shape = layer_shape(args.shape, scheme)
         layers = Layers(device, space_for(target.arch), shape)
         libraries = [*map(device.open_library, own_paths), None]
         matrix = shape.matrices[0]
+        bits[scheme] = 16 * math.prod(matrix.shape) / matrix.out_features / matrix.in_features
         for case, (lengths, queries) in CASES.items():
             layers.start(lengths, device.open_library(attention), splitting, queries)
             seconds = times[scheme, case] = layers.seconds(libraries)
             row = {"scheme": scheme, "case": case, "us": 1e6 * seconds}
-            row["bits"] = 16 * math.prod(matrix.shape) / matrix.out_features / matrix.in_features
-            if matrix.bits and scheme not in OWN:
+            row["bits"] = bits[scheme]
+            if scheme not in OWN:
                 row["over_own"] = seconds / np.interp(
-                    matrix.bits, (4, 8), [times[s, case] for s in OWN]
+                    bits[scheme], [bits[s] for s in OWN], [times[s, case] for s in OWN]
                 )
             report.add(**row)
 

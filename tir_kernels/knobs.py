@@ -1,6 +1,7 @@
 """The sizes that a kernel's speed depends on and its results do not, and which of them can work."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tir_kernels.formats import WeightFormat
@@ -159,7 +160,7 @@ class WgmmaTile:
     blocks: int = 1  # on a multiprocessor
 
     def __post_init__(self) -> None:
-        _require(self.rows in (64, 128, 192, 256), "rows must be 64, 128, 192 or 256")
+        _require(self.rows in (32, 64, 128, 256), "rows must be 32, 64, 128 or 256")
         _require(0 < self.channels <= 256, "it must have from 1 to 4 fragments in all")
         _require(self.rows * self.fragments <= 256, "its sums do not fit a thread's registers")
         _require(min(self.weight_stages, self.input_stages) >= 2, "it needs 2 stages of each")
@@ -178,6 +179,12 @@ class WgmmaTile:
     def widens(matrix: WeightFormat) -> bool:
         """Whether the weights pass through registers."""
         return isinstance(matrix, CudaIntegers)
+
+    def instruction_rows(self, matrix: WeightFormat) -> Sequence[int]:
+        """A large tile that is not full takes smaller instructions. Each size costs code."""
+        if self.rows < 256:
+            return [self.rows]
+        return range(256, 128, -64 if self.widens(matrix) else -32)[::-1]
 
     def moves_registers(self, matrix: WeightFormat) -> bool:
         """Whether the multiplying warps need more than an even share of them."""

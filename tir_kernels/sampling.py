@@ -8,9 +8,9 @@ Sampling is a race: the largest probability / Exp(1) wins, where the noise is a 
 key and the token. So a result depends on nothing but the key and the logits.
 """
 
+import functools
 import math
 from collections.abc import Callable
-from functools import partial
 
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
@@ -101,6 +101,36 @@ class Row:
             self.scratch[scan.row, i] = -T.infinity("float32")
         broken: T.let = scan.all_reduce("max", scan.broadcast(top_exponent[0] == 0x7F800000))
         self.token[0] = T.Select(broken > 0.0, NO_TOKEN, 0)
+
+    @property
+    def _is_plain_greedy(self) -> Expr:
+        field = self.field
+        unset = [field[name] <= 0 for name in ("temperature", "mask", "num_edits", "num_recent")]
+        return functools.reduce(T.And, [*unset, field["num_logprobs"] < 0, field["given"] < 0])
+
+    @T.inline
+    def _keep_if_best(self, token: Expr, logit: Expr, allowed: Expr, best: Buffer) -> None:
+        """`best` has the logit, its token, and whether any logit is not finite."""
+        is_better: T.let = T.And(logit > best[0], token < allowed)
+        best[0] = T.Select(is_better, logit, best[0])
+        best[1] = T.Select(is_better, T.float32(token), best[1])
+        best[2] = T.Select(_bits(logit) & 0x7F800000 == 0x7F800000, 1.0, best[2])
+
+    @T.inline
+    def pick_largest(self, num_allowed: Expr) -> None:
+        """In one pass, with no copy."""
+        scan = T.meta_var(self.scan)
+        best = T.alloc_local((3,), "float32")
+        best[0] = -T.infinity("float32")
+        best[1] = 0.0
+        best[2] = 0.0
+        self._each_logit(lambda token, logit: self._keep_if_best(token, logit, num_allowed, best))
+        peak: T.let = scan.all_reduce("max", scan.broadcast(best[0]))
+        own: T.let = T.Select(best[0] >= peak, best[1], T.infinity("float32"))
+        first: T.let = scan.all_reduce(
+            "min", scan.broadcast(T.Select(best[2] > 0.0, T.float32(NO_TOKEN), own))
+        )
+        self.token[0] = T.int32(first)
 
     @T.inline
     def report_top(self, results: Buffer, log_total: Buffer) -> None:
@@ -276,7 +306,9 @@ class Row:
         if field["top_p"] < 1.0:
             self._raise_floor(peak, weight, field["top_p"] * total)
             total = scan.reduce(("sum", lambda x, _: weight(x)))[0]
-        self.token[0] = scan.argmax(partial(self._race_term, weight=weight, total=total))[1]
+        self.token[0] = scan.argmax(functools.partial(self._race_term, weight=weight, total=total))[
+            1
+        ]
         if field["proposal"] < 0:
             scan.sync()
             drafted: T.int32 = _resolve(self.board, field["proposal"])
@@ -293,8 +325,11 @@ class Row:
         scan, field = T.meta_var((self.scan, self.field))
         log_total = T.alloc_local((1,), "float32")
         log_total[0] = 0.0
-        self.load()
-        if self.token[0] != NO_TOKEN:
+        if self._is_plain_greedy:
+            self.pick_largest(num_allowed)
+        else:
+            self.load()
+        if T.And(T.Not(self._is_plain_greedy), self.token[0] != NO_TOKEN):
             if field["num_logprobs"] >= 0:
                 self.report_top(results, log_total)
             self.token[0] = field["given"]

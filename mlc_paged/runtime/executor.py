@@ -21,7 +21,10 @@ from mlc_paged.runtime.tensors import view
 
 TARGET, DRAFT = 0, 1
 MAX_PADDED_ROWS = 512  # past this, padding short drafts costs more than a graph saves
+MIN_TABLE_WIDTH = 512  # blocks. Few contexts are longer, and so need graphs of their own
 WARM_UP_SPAN = 32  # tokens, and so more than a decode step takes
+
+_cached_shape = functools.lru_cache(1024)(Shape)  # it works out its layout only once
 
 LateMasks = Callable[[], dict[int, IntArray]] | None  # by the numbers of their samples
 
@@ -32,7 +35,10 @@ def _batch_bucket(seqs: int) -> int:
 
 
 def _width_bucket(width: int) -> int:
-    return 128 * 4 ** max(0, math.ceil(math.log2(width / 128) / 2))
+    bucket = MIN_TABLE_WIDTH
+    while bucket < width:
+        bucket *= 4
+    return bucket
 
 
 def scratch_width(models: Sequence[CompiledModel]) -> int:
@@ -162,7 +168,7 @@ class Executor:
             is_regular = queries == 1 or seqs * queries <= MAX_PADDED_ROWS
         else:
             is_regular = seqs * queries == num_samples
-        shape = functools.partial(Shape, table_widths=widths, inputs=inputs)
+        shape = functools.partial(_cached_shape, table_widths=widths, inputs=inputs)
         if is_regular and queries <= self.models[which].metadata["max_decode_queries"]:
             function = "decode" if queries == 1 else "decode_multi_query"
             return shape(

@@ -111,7 +111,7 @@ class Ops(Emitter, ABC):
 
     def pointwise(
         self, factory: Factory, x: Expr, *parameters: Any, rows: range | None = None
-    ) -> relax.GlobalVar | None:
+    ) -> Expr | None:
         """A kernel of `tir_kernels.pointwise`, for rows like `x`."""
         kind = pointwise.Rows(width=width_of(x), dtype=str(x.ty.dtype), backend=self.backend)
         return self.kernel(factory, kind, *parameters, rows=rows)

@@ -8,6 +8,7 @@ from tvm.tirx import PrimFunc
 from tir_kernels.signature import with_optional
 
 THREADS = 256
+TURNS = 8  # a thread's loads that are in flight together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,17 +31,19 @@ def put_addends(addends: Addends) -> PrimFunc:
         bias = T.match_buffer(bias_, (width,), "float32")
         update = T.match_buffer(update_, (rows, width), addends.dtype)
         T.device_entry()
-        row, part = T.cta_id([T.int32(rows), T.ceildiv(width, THREADS)])
+        row, part = T.cta_id([T.int32(rows), T.ceildiv(width, TURNS * THREADS)])
         thread = T.thread_id([THREADS])
-        i: T.let = part * THREADS + thread
-        total: T.float32 = 0.0
-        if i < width:
-            if addends.keeps_out:
-                total = T.float32(out[T.int64(row), i])
+        totals = T.alloc_local((TURNS,), "float32")
+        for turn in T.unroll(TURNS):
+            i: T.let = T.min((part * TURNS + turn) * THREADS + thread, width - 1)
+            totals[turn] = T.float32(out[T.int64(row), i]) if addends.keeps_out else 0.0
             if addends.has_bias:
-                total += bias[i]
+                totals[turn] += bias[i]
             if addends.has_update:
-                total += T.float32(update[T.int64(row), i])
-            out[T.int64(row), i] = T.cast(total, addends.out_dtype)
+                totals[turn] += T.float32(update[T.int64(row), i])
+        for turn in T.unroll(TURNS):
+            column: T.let = (part * TURNS + turn) * THREADS + thread
+            if column < width:
+                out[T.int64(row), column] = T.cast(totals[turn], addends.out_dtype)
 
     return with_optional(put_addends, bias=addends.has_bias, update=addends.has_update)

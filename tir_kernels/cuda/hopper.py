@@ -39,7 +39,7 @@ class Boxes:
 
     extents: Sequence[Expr]
     strides: Sequence[int]  # of the axes after the first, in units
-    box: Sequence[int]  # what one copy takes
+    box: Sequence[Expr]  # what one copy takes
     is_swizzled: bool = True
 
     def encode(self, tensor_map: Expr, tensor: Buffer) -> Expr:
@@ -61,7 +61,7 @@ class Ring:
     """
 
     def __init__(self, pool: T.SMEMPool, shape: Sequence[int], readers: int, blocks: int) -> None:
-        self.num_stages, self.rows, self.units = shape
+        self.num_stages, _, self.units = shape
         self.readers = readers  # warps of one block
         self.blocks = blocks
         self.data = pool.alloc(tuple(shape), "uint16", align=1024)
@@ -90,17 +90,22 @@ class Ring:
             self.stage[0] = 0
             self.lap[0] = self.lap[0] ^ 1
 
-    def fill(self, tensor_map: Expr, corner: list[Expr], first_row: Expr, policy: Expr) -> None:
-        """Waits until the current stage is free, which in the first lap it is, and copies a box."""
+    def fill(
+        self, tensor_map: Expr, corner: list[Expr], rows: Expr, rank: Expr, policy: Expr
+    ) -> None:
+        """Waits until the current stage is free, which in the first lap it is, and copies a box.
+
+        The cluster fills the stage's first `rows`, and this block has the share of its `rank`.
+        """
         full = self.barriers.ptr_to([self.stage[0], _FULL])
         T.evaluate(
             T.cuda.mbarrier_wait(self.barriers.ptr_to([self.stage[0], _FREE]), self.lap[0] ^ 1)
         )
         T.evaluate(
-            T.ptx.mbarrier.arrive.expect_tx.shared.b64(full, T.uint32(2 * self.rows * self.units))
+            T.ptx.mbarrier.arrive.expect_tx.shared.b64(full, T.uint32(2 * rows * self.units))
         )
         name = TENSOR_COPY.format(rank=len(corner))
-        operands = [self.address(first_row), tensor_map, *corner, full]
+        operands = [self.address(rank * (rows // self.blocks)), tensor_map, *corner, full]
         if self.blocks > 1:
             name += ".multicast::cluster"
             operands.append(T.uint16(2**self.blocks - 1))

@@ -31,7 +31,6 @@ class Results:
         self.gemm = gemm
         self.tile = tile
         self.out = out
-        self.num_rows = T.int32(out.ty.shape[0])
         self.warpgroup, self.member = thread // WARPGROUP, thread % WARPGROUP
         self.lane = thread % 32
         self.fragment_width = FRAGMENT // gemm.channels_per_output
@@ -80,7 +79,7 @@ class Results:
         if self.gemm.is_float8:
             for turn in T.unroll(self.scale_turns):
                 token = T.meta_var(task.first_token + turn * WARPGROUP + self.member)
-                self.fetched_scales[turn] = x_scales[T.min(token, self.num_rows - 1)]
+                self.fetched_scales[turn] = x_scales[T.min(token, task.end_token - 1)]
 
     def _value(self, task: Task, sums: Buffer, update: Buffer, place: list[Expr]) -> Expr:
         fragment, eighth, side, neighbour = place
@@ -91,7 +90,7 @@ class Results:
         if self.gemm.has_bias:
             value += self.biases[fragment, side]
         if self.gemm.has_update:
-            token = T.int64(T.min(task.first_token + row, self.num_rows - 1))
+            token = T.int64(T.min(task.first_token + row, task.end_token - 1))
             own = T.float32(update[token, self._channel(task, fragment, side)])
             value += T.Select(task.split == 0, own, T.float32(0))
         return T.Bind(value)
@@ -107,7 +106,7 @@ class Results:
                 value = T.meta_var(
                     self._value(task, sums, update, [i // 2, row // 2, i % 2, row % 2])
                 )
-                if T.And(token < self.num_rows, channel < self.gemm.out_width):
+                if T.And(token < task.end_token, channel < self.gemm.out_width):
                     self.out[T.int64(token), *splits, channel] = value
 
     def _stage(self, task: Task, sums: Buffer, update: Buffer, batch: Expr, fragment: Expr) -> None:
@@ -132,19 +131,21 @@ class Results:
     @T.inline
     def _store_16_bits(self, task: Task, sums: Buffer, update: Buffer) -> None:
         chunks = T.meta_var(self.width // CHUNK)
+        self._sync()  # the last task's results have been read
         for batch in T.unroll(self.tile.rows // STAGED_ROWS):
-            for fragment in T.unroll(self.tile.fragments):
-                self._stage(task, sums, update, batch, fragment)
-            self._sync()
-            for turn in T.unroll(STAGED_ROWS * chunks // WARPGROUP):
-                piece = T.meta_var(turn * WARPGROUP + self.member)
-                row, column = T.meta_var((piece // chunks, piece % chunks * CHUNK))
-                staged = T.meta_var(self.staged.ptr_to([self.warpgroup, batch % 2, row, column]))
-                words = T.meta_var(ptx.load("shared", staged, 4))
-                token: T.let = task.first_token + batch * STAGED_ROWS + row
-                channel: T.let = task.first_out + self.warpgroup * self.width + column
-                if T.And(token < self.num_rows, channel < self.gemm.out_width):
-                    ptx.store("global", self.out.ptr_to([T.int64(token), channel]), words)
+            first: T.let = task.first_token + batch * STAGED_ROWS
+            if first < task.end_token:
+                for fragment in T.unroll(self.tile.fragments):
+                    self._stage(task, sums, update, batch, fragment)
+                self._sync()
+                for turn in T.unroll(STAGED_ROWS * chunks // WARPGROUP):
+                    piece = T.meta_var(turn * WARPGROUP + self.member)
+                    row, column = T.meta_var((piece // chunks, piece % chunks * CHUNK))
+                    place = T.meta_var([self.warpgroup, batch % 2, row, column])
+                    words = T.meta_var(ptx.load("shared", self.staged.ptr_to(place), 4))
+                    channel: T.let = task.first_out + self.warpgroup * self.width + column
+                    if T.And(first + row < task.end_token, channel < self.gemm.out_width):
+                        ptx.store("global", self.out.ptr_to([T.int64(first + row), channel]), words)
 
     @T.inline
     def store(self, task: Task, sums: Buffer, update: Buffer) -> None:

@@ -9,6 +9,7 @@ weights and another the inputs, so the weights need not wait for the kernels bef
 """
 
 import math
+from collections.abc import Sequence
 
 from tvm.script import tirx as T
 from tvm.tirx import Expr, PrimFunc
@@ -16,7 +17,7 @@ from tvm.tirx import Expr, PrimFunc
 from tir_kernels.cuda import hopper, ptx
 from tir_kernels.cuda.hopper import COLUMNS, WARPGROUP, Boxes, Ring
 from tir_kernels.cuda.hopper_epilogues import Results
-from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Tasks
+from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Task, Tasks
 from tir_kernels.cuda.unpack import Row
 from tir_kernels.formats.grouped import GROUP, CudaIntegers
 from tir_kernels.knobs import FRAGMENT, WgmmaTile
@@ -91,18 +92,22 @@ class Streams:
                 [0, 0, task.first_out // 8] if self.gemm.is_gated else [task.first_out]
             )
             for step in range(task.first_step, task.end_step):
-                self.weights.fill(weight_map, [step * self.step_units, *rows], 0, policy)
+                self.weights.fill(
+                    weight_map, [step * self.step_units, *rows], self.tile.channels, 0, policy
+                )
                 self.weights.advance()
 
     @T.inline
     def copy_inputs(self, tasks: Tasks, input_map: Expr) -> None:
-        first_row: T.let = tasks.rank * (self.tile.rows // self.tile.cluster)
+        first_row: T.let = tasks.rank * (tasks.height // self.tile.cluster)
         ptx.wait_for_earlier_kernels()
         for number in tasks.own():
             task = T.meta_var(tasks.locate(number))
             for part in range(task.first_step * self.parts, task.end_step * self.parts):
                 corner = T.meta_var([part * COLUMNS, task.first_token + first_row])
-                self.inputs.fill(input_map, corner, first_row, T.uint64(ptx.EVICT_NORMAL))
+                self.inputs.fill(
+                    input_map, corner, tasks.height, tasks.rank, T.uint64(ptx.EVICT_NORMAL)
+                )
                 self.inputs.advance()
 
 
@@ -143,10 +148,10 @@ class Warpgroup:
         first = hopper.descriptor(start)
         return [[first + T.uint64(unit // ptx.CHUNK)] for unit in range(0, COLUMNS, STEP_UNITS)]
 
-    def _multiply(self, part: int, has_sums: Expr) -> None:
+    def _multiply(self, part: int, rows: int, has_sums: Expr) -> None:
         """Starts on the current stage of inputs, and waits for the batch before."""
         kind = ptx.TYPES[self.gemm.matrix.dtype]
-        shape = f"m64n{self.tile.rows}"
+        shape = f"m64n{rows}"
         if self.gemm.is_float8:
             name, transposes = f"{shape}k32.f32.e4m3.e4m3", []
         else:
@@ -163,7 +168,7 @@ class Warpgroup:
             tokens = inputs + T.uint64(i * STEP_UNITS // ptx.CHUNK)
             adds = T.bool(True) if i else has_sums
             for fragment, own in enumerate(weights):
-                sums = [self.sums[fragment, j] for j in range(self.tile.rows // 2)]
+                sums = [self.sums[fragment, j] for j in range(rows // 2)]
                 T.evaluate(instruction(*sums, *own[i], tokens, adds, 1, 1, *transposes))
         T.evaluate(T.ptx.wgmma.commit_group.sync.aligned())
         T.evaluate(T.ptx.wgmma.wait_group.sync.aligned(1))
@@ -173,12 +178,12 @@ class Warpgroup:
         if not self.widens:
             self.streams.weights.free_last(self.lane)
 
-    def _step(self, is_later: Expr) -> None:
+    def _step(self, rows: int, is_later: Expr) -> None:
         streams = self.streams
         T.evaluate(streams.weights.wait())
         for part in range(streams.parts):
             has_sums = T.bool(True) if part else is_later
-            self._multiply(part, has_sums)
+            self._multiply(part, rows, has_sums)
             with T.If(has_sums), T.Then():
                 self._free_last()
             streams.inputs.advance()
@@ -187,11 +192,23 @@ class Warpgroup:
             streams.weights.free_last(self.lane)
 
     @T.inline
-    def accumulate(self, first_step: Expr, end_step: Expr) -> None:
-        for step in range(first_step, end_step):
-            self._step(step > first_step)
+    def _accumulate(self, task: Task, rows: int) -> None:
+        for step in range(task.first_step, task.end_step):
+            self._step(rows, step > task.first_step)
         T.ptx.wgmma.wait_group.sync.aligned(0)
         self._free_last()
+
+    def accumulate(self, task: Task, height: Expr, choices: Sequence[int]) -> None:
+        """With the first of these instructions' sizes that holds the tasks' height."""
+        rows, *larger = choices
+        if not larger:
+            self._accumulate(task, rows)
+            return
+        with T.If(height <= rows):
+            with T.Then():
+                self._accumulate(task, rows)
+            with T.Else():
+                self.accumulate(task, height, larger)
 
 
 def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> PrimFunc:
@@ -202,11 +219,11 @@ def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> P
     x_width, x_dtype = gemm.input_row
     bytes_each = 1 if gemm.is_float8 else 2
 
-    def input_boxes(rows: Expr) -> Boxes:
+    def input_boxes(rows: Expr, height: Expr) -> Boxes:
         return Boxes(
             extents=(matrix.in_features * bytes_each // 2, rows),
             strides=(x_width * bytes_each // 2,),
-            box=(COLUMNS, tile.rows // tile.cluster),
+            box=(COLUMNS, height // tile.cluster),
         )
 
     @T.prim_func
@@ -229,9 +246,9 @@ def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> P
         out = T.match_buffer(out_, gemm.out_shape(rows, splits), gemm.out_dtype)
         input_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         weight_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
-        input_boxes(rows).encode(input_map, x)
-        _weight_boxes(gemm, tile).encode(weight_map, weight)
         tasks = Tasks(gemm, tile, rows, splits, multiprocessors)
+        input_boxes(rows, tasks.height).encode(input_map, x)
+        _weight_boxes(gemm, tile).encode(weight_map, weight)
         T.device_entry()
         T.attr({ptx.PLACES_OWN_WAIT: 1})
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": tile.blocks})
@@ -263,7 +280,7 @@ def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> P
             for number in tasks.own():
                 task = T.meta_var(tasks.locate(number))
                 results.prepare(task, weight, bias, x_scales)
-                warpgroup.accumulate(task.first_step, task.end_step)
+                warpgroup.accumulate(task, tasks.height, tile.instruction_rows(matrix))
                 results.store(task, warpgroup.sums, update)
             streams.sync_cluster()  # a block's barriers must outlast the others' arrivals
 

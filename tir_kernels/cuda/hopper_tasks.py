@@ -14,6 +14,7 @@ from tir_kernels.knobs import MAX_SPLITS, WgmmaTile
 BAND_ROWS = 2048
 """Tasks go through all the channels for this many rows, which meanwhile stay in L2."""
 MIN_SPLIT_DEPTH = 1024
+HEIGHT_STEP = 16  # each block of a cluster copies a multiple of 8 rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +75,7 @@ class Task:
     """A tile, over some steps of K."""
 
     first_token: Expr
+    end_token: Expr
     first_out: Expr  # column of the results
     split: Expr
     first_step: Expr
@@ -82,7 +84,10 @@ class Task:
 
 @T.meta_class
 class Tasks:
-    """A cluster's blocks take neighbouring tiles of channels, for the same tokens."""
+    """A cluster's blocks take neighbouring tiles of channels, for the same tokens.
+
+    The rows are spread evenly over their tiles. TMA is slow to fill in rows that do not exist.
+    """
 
     def __init__(
         self,
@@ -95,7 +100,10 @@ class Tasks:
         self.gemm = gemm
         self.tile = tile
         self.splits = T.int32(1 if splits is None else splits)
-        self.row_tiles = T.truncdiv(T.int32(rows) + (tile.rows - 1), tile.rows)
+        self.rows = T.int32(rows)
+        self.row_tiles = T.truncdiv(self.rows + (tile.rows - 1), tile.rows)
+        step = HEIGHT_STEP * T.max(self.row_tiles, 1)
+        self.height = T.truncdiv(self.rows + step - 1, step) * HEIGHT_STEP
         self.channel_tiles = tile.channel_tiles(gemm.matrix)
         self.count = self.row_tiles * self.channel_tiles * self.splits
         self.num_clusters = T.min(self.count, multiprocessors * tile.blocks // tile.cluster)
@@ -103,6 +111,7 @@ class Tasks:
     def place(self, block: Expr) -> None:
         self.cluster = block // self.tile.cluster
         self.rank = block % self.tile.cluster
+        self.height = T.Bind(self.height)
 
     def own(self) -> Any:
         """A loop over the numbers of this block's tasks."""
@@ -113,12 +122,14 @@ class Tasks:
         band_tiles = BAND_ROWS // tile.rows
         tile_number, split = _divide(number, self.splits)
         band, in_band = _divide(tile_number, band_tiles * self.channel_tiles)
-        height = T.min(self.row_tiles - band * band_tiles, band_tiles)
-        channel_tile, row_tile = _divide(in_band, height)
+        own_tiles = T.min(self.row_tiles - band * band_tiles, band_tiles)
+        channel_tile, row_tile = _divide(in_band, own_tiles)
         steps = tile.num_steps(self.gemm.matrix)
         outputs = tile.channels // self.gemm.channels_per_output
+        first_token = T.Bind((band * band_tiles + row_tile) * self.height)
         return Task(
-            first_token=T.Bind((band * band_tiles + row_tile) * tile.rows),
+            first_token=first_token,
+            end_token=T.Bind(T.min(first_token + self.height, self.rows)),
             first_out=T.Bind((channel_tile * tile.cluster + self.rank) * outputs),
             split=split,
             first_step=T.Bind(T.truncdiv(split * steps, self.splits)),

@@ -207,7 +207,7 @@ def linear(gemm: Gemm, tile: LinearTile) -> PrimFunc:
         ptx.let_next_kernel_start()
         stages.start()
         ending.prepare(squares, T.int32(num_parts), eps)
-        warp.start(weight)
+        warp.start(weight, update if gemm.has_update else None)
         for step in range(block.num_steps):
             stages.advance(step)
             warp.accumulate(stages)

@@ -233,7 +233,7 @@ class Warp:
             T.evaluate(ptx.mma(self.matrix.dtype, sums, weights, inputs[2 * half : 2 * half + 2]))
 
     @T.inline
-    def start(self, weight: Buffer) -> None:
+    def start(self, weight: Buffer, update: Buffer | None) -> None:
         for fragment in T.unroll(self.fragments):
             if isinstance(self.matrix, CudaFloat8Rows):
                 for half in T.unroll(2):
@@ -241,6 +241,8 @@ class Warp:
                     self.row_scales[fragment, half] = row_scale(self.matrix, weight, channel)
             for i in T.unroll(self.tile.rows // 2):
                 self.sums[fragment, i // 4, i % 4] = 0.0
+        if not isinstance(self.matrix, CudaFloat8Rows):  # whose sums are not yet to scale
+            self._add(update)
 
     @T.inline
     def accumulate(self, stages: Stages) -> None:
@@ -259,12 +261,16 @@ class Warp:
 
     @T.inline
     def finish(self, update: Buffer | None) -> None:
-        block = T.meta_var(self.block)
         if isinstance(self.matrix, CudaFloat8Rows):
             for fragment in T.unroll(self.fragments):
                 for i in T.unroll(self.tile.rows // 2):
                     scale = T.meta_var(self.row_scales[fragment, i % 4 // 2] * HALF_FACTOR)
                     self.sums[fragment, i // 4, i % 4] *= scale
+            self._add(update)
+
+    @T.inline
+    def _add(self, update: Buffer | None) -> None:
+        block = T.meta_var(self.block)
         if update is not None:
             if self.depth_warp == 0 and block.split == 0:
                 for fragment in T.unroll(self.fragments):

@@ -28,6 +28,8 @@ EXPAND_WARPS = 4
 GROUPS_IN_FLIGHT = 4
 BLOCK_OUTPUTS = EXPAND_WARPS * GROUPS_IN_FLIGHT * GROUP
 
+Words = list[list[Expr]]
+
 
 def is_aligned(shape: LowRank) -> bool:
     """Whether these kernels can take it."""
@@ -87,17 +89,10 @@ class Item:
     def __init__(self, items: Buffer, number: Expr, lane: Expr) -> None:
         self.line, self.quad = lane // 4, lane % 4
         self.slot = T.Bind(T.int64(items[number, SLOT]))
-        self.tokens = [T.Bind(T.int64(items[number, self.line + 8 * half])) for half in range(2)]
-
-
-def _load_if(condition: Expr, address: Expr, count: int) -> list[Expr]:
-    """Words, or else zeros."""
-    words = T.alloc_local((count,), "uint32")
-    for i in range(count):
-        T.buffer_store(words, T.uint32(0), [i])
-    with T.If(condition), T.Then():
-        T.evaluate(T.ptx[f"ld.global.v{count}.b32"](*[words[i] for i in range(count)], address))
-    return [words[i] for i in range(count)]
+        own = [T.Bind(items[number, self.line + 8 * half]) for half in range(2)]
+        self.exists = [token >= 0 for token in own]
+        # Loads that need no branch are all in flight together, so a missing token reads the first.
+        self.tokens = [T.Bind(T.int64(T.Select(t >= 0, t, items[number, 0]))) for t in own]
 
 
 def _new_sums(count: int) -> list[list[Expr]]:
@@ -114,19 +109,27 @@ def shrink(shape: LowRank) -> PrimFunc:
     rank_tiles = shape.inner_width // RANK_STEP
     turns = math.ceil(min(depth, SPLIT_INPUTS) / GROUP / SHRINK_WARPS)
 
+    def load(item: Item, x: Buffer, adapters: Buffer, down: Expr, i: Expr) -> tuple[Words, Words]:
+        """A chunk of a lane's two tokens, and of its two ranks."""
+        ranks = (down + (item.line + 8 * half) * depth + i for half in range(2))
+        return (
+            [ptx.load("global", x.ptr_to([token, i]), 4) for token in item.tokens],
+            [ptx.load("global", adapters.ptr_to([item.slot, start]), 4) for start in ranks],
+        )
+
     def multiply(
         item: Item, x: Buffer, adapters: Buffer, down: Expr, first: Expr
     ) -> list[list[Expr]]:
         sums = _new_sums(2)
-        for turn in range(turns):
-            i = first + turn * SHRINK_WARPS * GROUP + item.quad * CHUNK
-            inputs = [_load_if(T.And(i < depth, t >= 0), x.ptr_to([t, i]), 4) for t in item.tokens]
-            for tile, own in enumerate(sums):
-                address = adapters.ptr_to([item.slot, down + (8 * tile + item.line) * depth + i])
-                factors = _load_if(i < depth, address, 4)
-                for j in (0, 2):
+        starts = [first + turn * SHRINK_WARPS * GROUP + item.quad * CHUNK for turn in range(turns)]
+        for turn in range(0, turns, GROUPS_IN_FLIGHT):
+            batch = starts[turn : turn + GROUPS_IN_FLIGHT]
+            loaded = [load(item, x, adapters, down, T.min(i, depth - CHUNK)) for i in batch]
+            for i, (inputs, factors) in zip(batch, loaded, strict=True):
+                for (own, words), j in itertools.product(zip(sums, factors, strict=True), (0, 2)):
                     left = [half[j + k] for k in range(2) for half in inputs]
-                    T.evaluate(ptx.mma(shape.dtype, own, left, factors[j : j + 2]))
+                    right = [T.Select(i < depth, word, T.uint32(0)) for word in words[j : j + 2]]
+                    T.evaluate(ptx.mma(shape.dtype, own, left, right))
         return sums
 
     def spill(item: Item, sums: list[list[Expr]], results: Buffer, warp: Expr) -> None:
@@ -145,6 +148,7 @@ def shrink(shape: LowRank) -> PrimFunc:
         inner = T.match_buffer(inner_, (tokens, splits, shape.inner_width), "float32")
         T.device_entry()
         T.attr({ptx.PLACES_OWN_WAIT: 1})
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 2})  # registers for the loads in flight
         block = T.cta_id([T.int32(num_items) * rank_tiles * splits])
         thread = T.thread_id([32 * SHRINK_WARPS])
         number, split = T.meta_var((block // (rank_tiles * splits), block % splits))
@@ -201,14 +205,13 @@ def expand(shape: LowRank) -> PrimFunc:
         """The left operand of an `mma`."""
         halves = []
         for token in item.tokens:
-            is_live = T.And(token >= 0, item.slot >= 0)
             addresses = (
                 inner.ptr_to([token, s, first_rank + 4 * item.quad]) for s in range(splits)
             )
-            parts = [_load_if(is_live, address, 4) for address in addresses]
+            parts = [ptx.load("global", address, 4) for address in addresses]
             totals = [sum(T.reinterpret("float32", part[i]) for part in parts) for i in range(4)]
             halves.append([ptx.pack(shape.dtype, *totals[i : i + 2]) for i in (0, 2)])
-        return [half[i] for i in range(2) for half in halves]
+        return [T.Select(item.slot >= 0, half[i], T.uint32(0)) for i in range(2) for half in halves]
 
     def multiply(
         item: Item,
@@ -220,26 +223,25 @@ def expand(shape: LowRank) -> PrimFunc:
         warp: Expr,
     ) -> None:
         """The four `mma` of a group take its outputs in an order that leaves a lane 8 in a row."""
-        ranks = range(0, rank, RANK_STEP)
-        lefts = [add_splits(item, inner, outputs.part * rank + first) for first in ranks]
         firsts = [
             outputs.first + (warp * GROUPS_IN_FLIGHT + i) * GROUP for i in range(GROUPS_IN_FLIGHT)
         ]
         all_sums = [_new_sums(4) for _ in firsts]
-        for first_rank, left in zip(ranks, lefts, strict=True):
-            for (first, sums), tile in itertools.product(
-                zip(firsts, all_sums, strict=True), range(4)
-            ):
+        for first_rank in range(0, rank, RANK_STEP):
+            factors = []
+            for first, tile in itertools.product(firsts, range(4)):
                 output = first + item.line // 2 * CHUNK + 2 * tile + item.line % 2
-                address = adapters.ptr_to(
-                    [item.slot, up + output * rank + first_rank + 4 * item.quad]
-                )
-                factors = _load_if(T.And(output < outputs.end, item.slot >= 0), address, 2)
-                T.evaluate(ptx.mma(shape.dtype, sums[tile], left, factors))
+                start = up + T.min(output, outputs.end - 1) * rank + first_rank + 4 * item.quad
+                factors.append(ptx.load("global", adapters.ptr_to([T.max(item.slot, 0), start]), 2))
+            if first_rank == 0:
+                T.evaluate(ptx.wait_for_earlier_kernels())
+            left = add_splits(item, inner, outputs.part * rank + first_rank)
+            for sums, right in zip(itertools.chain(*all_sums), factors, strict=True):
+                T.evaluate(ptx.mma(shape.dtype, sums, left, right))
         for (first, sums), half in itertools.product(zip(firsts, all_sums, strict=True), range(2)):
             pairs = [ptx.pack(shape.dtype, *own[2 * half : 2 * half + 2]) for own in sums]
             token, output = item.tokens[half], first + item.quad * CHUNK
-            with T.If(T.And(token >= 0, output < outputs.end)), T.Then():
+            with T.If(T.And(item.exists[half], output < outputs.end)), T.Then():
                 ptx.store("global", out.ptr_to([token, output]), pairs)
 
     @T.prim_func
@@ -253,18 +255,13 @@ def expand(shape: LowRank) -> PrimFunc:
         out = T.match_buffer(out_, (tokens, sum(shape.widths)), shape.dtype)
         T.device_entry()
         T.attr({ptx.PLACES_OWN_WAIT: 1})
+        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 4})
         block = T.cta_id([T.int32(num_items) * item_blocks])
         thread = T.thread_id([32 * EXPAND_WARPS])
         ptx.let_next_kernel_start()
         item = Item(items, block // item_blocks, thread % 32)
         outputs = Outputs(shape, block % item_blocks)
-        if item.slot >= 0 and thread == 0:
-            count: T.let = T.min(outputs.end - outputs.first, BLOCK_OUTPUTS)
-            ptx.prefetch(
-                adapters.ptr_to([item.slot, start + outputs.first * rank]), 2 * count * rank
-            )
         if items[block // item_blocks, 0] >= 0:
-            ptx.wait_for_earlier_kernels()
             multiply(item, outputs, inner, adapters, start, out, thread // 32)
 
     return expand

@@ -17,6 +17,7 @@ from tir_kernels.layout import Index
 
 THREADS = 256
 AND_XOR = 0x6A  # lop3's table for (a & b) ^ c
+SELECT = 0xE4  # and for a where c is set, or else b
 SIGN = 0x8000
 SIGN_OF_BYTE = 8  # in prmt's selector: copies of a byte's top bit, in place of the byte
 
@@ -70,12 +71,16 @@ def _integers(matrix: CudaIntegers, words: list[Expr], pair: Index) -> Expr:
 
 
 def _codes(matrix: Codes, word: Expr, high_word: Expr, chunk: Index, pair: Index) -> Expr:
-    """Of 5 or 6 bits. A rotation brings the higher ones next to the nibble."""
+    """Of 5 or 6 bits. A rotation brings the higher ones next to their nibbles, in every byte."""
     base = _UNIT_STEP[matrix.dtype]
-    shift = pair // 2 * 8 + (2 * chunk + pair % 2) * matrix.high_bits % 8
-    high = ptx.compute("shf.r.wrap.b32", "uint32", high_word, high_word, T.uint32(shift + 28))
-    low = _keep(T.Bind(word >> T.uint32(4 * pair)), 15, ptx.twice(base))
-    raised = _keep(high, (2**matrix.high_bits - 1) << 4, low)
+    shift = (2 * chunk + pair % 2) * matrix.high_bits % 8
+    # Two pairs share those steps, unless each lane has a pair of its own.
+    early, late = (0, pair // 2 * 8) if isinstance(pair, int) else (pair // 2 * 8, 0)
+    rotation = T.uint32(early + shift + 28)
+    high = ptx.compute("shf.r.wrap.b32", "uint32", high_word, high_word, rotation)
+    low = T.Bind(word >> T.uint32(early + pair % 2 * 4))
+    codes = ptx.compute("lop3.b32", "uint32", low, high, ptx.twice(0x0F0F), SELECT)
+    raised = _keep(codes >> T.uint32(late), 2**matrix.bits - 1, ptx.twice(base))
     return _subtract(matrix.dtype, raised, ptx.twice(base + matrix.center))
 
 
