@@ -239,6 +239,7 @@ class Decoder:
                 adapters=self.adapters.values,
                 down_start=adapted.down_start,
                 up_start=adapted.up_start,
+                upcoming_elements=self.adapters.layout.upcoming_elements(adapted),
             )
             stages = [update, *stages]
         return self.ops.linear(x, self._projection(name), stages)

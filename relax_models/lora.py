@@ -51,6 +51,12 @@ class AdapterLayout:
             self.matrices[name] = matrix
             self.num_elements = up_start + rank * sum(matrix.widths)
 
+    def upcoming_elements(self, matrix: Adapted) -> int:
+        """Those of the next matrix, which follow its own."""
+        starts = [other.down_start for other in self.matrices.values()] + [self.num_elements] * 2
+        place = starts.index(matrix.down_start)
+        return starts[place + 2] - starts[place + 1]
+
     def to_json(self) -> dict[str, Any]:
         """For the library's metadata."""
         matrices = [

@@ -160,7 +160,7 @@ class WgmmaTile:
     blocks: int = 1  # on a multiprocessor
 
     def __post_init__(self) -> None:
-        _require(self.rows in (32, 64, 128, 256), "rows must be 32, 64, 128 or 256")
+        _require(self.rows in (64, 128, 256), "rows must be 64, 128 or 256")
         _require(0 < self.channels <= 256, "it must have from 1 to 4 fragments in all")
         _require(self.rows * self.fragments <= 256, "its sums do not fit a thread's registers")
         _require(min(self.weight_stages, self.input_stages) >= 2, "it needs 2 stages of each")

@@ -150,9 +150,8 @@ class CudaOps(Ops):
             self.kernel(lora.shrink, shape), x, stage.plan, stage.adapters, stage.down_start, inner
         )
         out = self.new([rows_of(x), sum(shape.widths)], self.dtype)
-        return self.run(
-            self.kernel(lora.expand, shape), inner, stage.plan, stage.adapters, stage.up_start, out
-        )
+        factors = stage.plan, stage.adapters, stage.up_start, stage.upcoming_elements
+        return self.run(self.kernel(lora.expand, shape), inner, *factors, out)
 
     def _store(self, routes: Routes, dtype: str) -> Var:
         out = self.new([routes.num_rows, routes.matrix.out_features], dtype)

@@ -35,6 +35,7 @@ class AddAdapters(Stage):
     adapters: Expr  # [slots, elements]
     down_start: int
     up_start: int
+    upcoming_elements: int  # of the next matrix
 
     def run(self, ops: "Ops", x: Var) -> Var:
         return ops.add_adapters(x, self)

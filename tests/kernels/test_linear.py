@@ -21,7 +21,7 @@ ROWS = [1, 2, 7, 8, 9, 32, 33, 64, 65, 256, 257]
 WGMMA_ROWS = [128, 129, 420, 500, 520]  # its further tiles, and each size of its instructions
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}  # of the root mean square
 INPUT_ROUNDINGS = {"plain": 0, "e4m3": 0, "e4m3_blocks": 0, "int8": 1e-4, "int8_offsets": 1e-4}
-FLOAT8_ROUNDING = 0.04  # of the inputs, where the tensor cores take FP8
+FLOAT8_SUMS = 2e-3  # Hopper adds FP8 products with about 14 bits
 WEIGHT_ROUNDINGS = {
     "plain": 0.003,
     "int8": 0.007,
@@ -98,6 +98,13 @@ FULL_SIZE += [replace(case, mlp=case.hidden) for case in FULL_SIZE]
 VOCAB_SIZE = 301
 
 
+def in_float8(x):
+    """With a scale for each row."""
+    peaks = np.abs(np.float32(x)).max(1, keepdims=True)
+    levels = (np.float32(x) * (np.float32(448) / peaks)).astype("float8_e4m3fn")
+    return levels.astype(np.float64) * peaks / 448
+
+
 class Gemms:
     def __init__(self, machine, case):
         self.case, self.rng = case, np.random.default_rng(0)
@@ -165,8 +172,11 @@ class Gemms:
         uploaded = [self.device.upload(x) if isinstance(x, np.ndarray) else x for x in arguments]
         return self.library[kind](*uploaded, *self.weights[kind][0])
 
+    def rounds_inputs(self, rows):
+        return self.takes_float8 and rows > 32
+
     def tolerance_for(self, rows):
-        return FLOAT8_ROUNDING if self.takes_float8 and rows > 32 else self.tolerance
+        return max(self.tolerance, FLOAT8_SUMS * self.rounds_inputs(rows))
 
     def assert_close(self, got, want, tolerance=None):
         got = got if isinstance(got, np.ndarray) else read(got).astype(np.float64)
@@ -179,11 +189,13 @@ class Gemms:
         x, gains = self.normal(rows, self.case.mlp, dtype=self.dtype), self.normal(self.case.hidden)
         residual = self.device.upload(before)
         inputs = self.call("add", residual, x, gains)
-        after = before + self.multiply("add", x)
+        after = before + self.multiply("add", in_float8(x) if self.rounds_inputs(rows) else x)
         self.assert_close(residual, after)
-        if self.tolerance_for(rows) > self.tolerance:  # so that two roundings do not add up
-            after = read(residual).astype(np.float64)
-        return inputs, after / np.sqrt(np.mean(after**2, 1, keepdims=True) + EPS) * gains
+        normed = after / np.sqrt(np.mean(after**2, 1, keepdims=True) + EPS) * gains
+        if self.rounds_inputs(rows):  # which way each goes depends on its very bits
+            self.assert_close(inputs[0], normed)
+            normed = in_float8(read(inputs[0]))
+        return inputs, normed
 
 
 _gemms = functools.cache(Gemms)
@@ -274,19 +286,6 @@ def test_the_largest_levels_and_inputs_do_not_overflow_a_sum(gemms):
     residual = gemms.device.upload(np.zeros((2, len(rows)), np.float32))
     gemms.library["add"](residual, *map(gemms.device.upload, (x, gains, stored, *bias)))
     gemms.assert_close(residual, x.astype(np.float64) @ rows.floats().T, 1e-4)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", [case for case in CASES if case.scheme == "e4m3"], ids=str)
-def test_inputs_that_fp8_holds_lose_nothing(gpu, case):
-    """Hopper adds FP8 products with about 14 bits, which the tolerance leaves room for."""
-    gemms = _gemms(gpu, case)
-    for rows in gemms.row_counts:
-        levels = (60 * gemms.normal(rows, case.hidden)).astype("float8_e4m3fn").astype(np.float32)
-        levels[:, 0] = 448
-        x = (levels * 2.0 ** gemms.rng.integers(-9, -3, (rows, 1))).astype(gemms.dtype)
-        inputs = x, np.zeros((rows, case.hidden // 32), np.float32), 0
-        gemms.assert_close(gemms.call("logits", *inputs), gemms.multiply("logits", x), 2e-3)
 
 
 @pytest.mark.gpu

@@ -22,11 +22,12 @@ SLOT = ITEM_TOKENS  # the field after an item's tokens. Missing ones are negativ
 SORTING_THREADS = 1024
 
 SHRINK_WARPS = 8
-SPLIT_INPUTS = 2048  # that one block of `shrink` takes
+SPLIT_INPUTS = 1024  # that one block of `shrink` takes
 GROUP = 4 * CHUNK  # inputs or outputs that a warp takes at a time
 EXPAND_WARPS = 4
 GROUPS_IN_FLIGHT = 4
 BLOCK_OUTPUTS = EXPAND_WARPS * GROUPS_IN_FLIGHT * GROUP
+MAX_PREFETCHING_TOKENS = 256  # with more, many items would ask for the same factors
 
 Words = list[list[Expr]]
 
@@ -122,14 +123,12 @@ def shrink(shape: LowRank) -> PrimFunc:
     ) -> list[list[Expr]]:
         sums = _new_sums(2)
         starts = [first + turn * SHRINK_WARPS * GROUP + item.quad * CHUNK for turn in range(turns)]
-        for turn in range(0, turns, GROUPS_IN_FLIGHT):
-            batch = starts[turn : turn + GROUPS_IN_FLIGHT]
-            loaded = [load(item, x, adapters, down, T.min(i, depth - CHUNK)) for i in batch]
-            for i, (inputs, factors) in zip(batch, loaded, strict=True):
-                for (own, words), j in itertools.product(zip(sums, factors, strict=True), (0, 2)):
-                    left = [half[j + k] for k in range(2) for half in inputs]
-                    right = [T.Select(i < depth, word, T.uint32(0)) for word in words[j : j + 2]]
-                    T.evaluate(ptx.mma(shape.dtype, own, left, right))
+        loaded = [load(item, x, adapters, down, T.min(i, depth - CHUNK)) for i in starts]
+        for i, (inputs, factors) in zip(starts, loaded, strict=True):
+            for (own, words), j in itertools.product(zip(sums, factors, strict=True), (0, 2)):
+                left = [half[j + k] for k in range(2) for half in inputs]
+                right = [T.Select(i < depth, word, T.uint32(0)) for word in words[j : j + 2]]
+                T.evaluate(ptx.mma(shape.dtype, own, left, right))
         return sums
 
     def spill(item: Item, sums: list[list[Expr]], results: Buffer, warp: Expr) -> None:
@@ -196,7 +195,10 @@ class Outputs:
 
 
 def expand(shape: LowRank) -> PrimFunc:
-    """inner · upᵀ, or zeros where there is no adapter. A block takes an item and some outputs."""
+    """inner · upᵀ, or zeros where there is no adapter. A block takes an item and some outputs.
+
+    It also brings into L2 the `upcoming` elements after `up`, which the next GEMM's kernels need.
+    """
     splits = num_splits(shape)
     rank = shape.rank
     item_blocks = sum(math.ceil(width / BLOCK_OUTPUTS) for width in shape.widths)
@@ -246,7 +248,12 @@ def expand(shape: LowRank) -> PrimFunc:
 
     @T.prim_func
     def expand(
-        inner_: T.handle, items_: T.handle, adapters_: T.handle, start: T.int64, out_: T.handle
+        inner_: T.handle,
+        items_: T.handle,
+        adapters_: T.handle,
+        start: T.int64,
+        upcoming: T.int64,
+        out_: T.handle,
     ) -> None:
         tokens, num_items, slots, elements = T.int64(), T.int64(), T.int64(), T.int64()
         inner = T.match_buffer(inner_, (tokens, splits, shape.inner_width), "float32")
@@ -263,5 +270,10 @@ def expand(shape: LowRank) -> PrimFunc:
         outputs = Outputs(shape, block % item_blocks)
         if items[block // item_blocks, 0] >= 0:
             multiply(item, outputs, inner, adapters, start, out, thread // 32)
+        if thread == 0 and item.slot >= 0 and tokens <= MAX_PREFETCHING_TOKENS:
+            share: T.let = upcoming // (item_blocks * CHUNK) * CHUNK
+            first: T.let = start + rank * sum(shape.widths) + block % item_blocks * share
+            if share > 0:
+                ptx.prefetch(adapters.ptr_to([item.slot, first]), T.int32(2 * share))
 
     return expand

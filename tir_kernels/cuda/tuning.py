@@ -13,6 +13,7 @@ from tir_kernels.tuning import Tuning
 ROW_TILES = (8, 32, 64)
 MAX_QUANTIZED_ROWS = 256  # without `wgmma`: past this, dequantizing for cuBLAS takes less time
 MAX_WIDENED_ROWS = 2048  # and with it
+MAX_PLAIN_ROWS = 192  # for 16-bit weights
 WGMMA_ROWS = (64, 128, 256, 2048)  # each has a tile, and the last one's serves any more
 
 # Multiprocessors of the usual card, and KiB of shared memory in each.
@@ -92,18 +93,18 @@ class CudaTuning(Tuning):
     def wgmma_tiles(self, matrix: WeightFormat, epilogue: str) -> list[tuple[range, WgmmaTile]]:
         """For the row counts after `few_row_limit`. cuBLAS takes any that are left.
 
-        cuBLAS is faster for thousands of rows, unless that costs a gate's kernel or FP8's speed.
+        cuBLAS is faster for the most rows, unless that costs a gate's kernel or FP8's speed.
         """
         if not self.has_wgmma:
             return []
         if epilogue == "gate" or isinstance(matrix, CudaFloat8Rows):
             most = ANY_ROWS - 1
         else:
-            most = MAX_WIDENED_ROWS if matrix.bits else WGMMA_ROWS[-2]
+            most = MAX_WIDENED_ROWS if matrix.bits else MAX_PLAIN_ROWS
         tiles: list[tuple[range, WgmmaTile]] = []
         start = self.few_row_limit(matrix) + 1
         for rows in WGMMA_ROWS:
-            stop = 1 + (rows if rows < WGMMA_ROWS[-1] else most)
+            stop = 1 + (min(rows, most) if rows < WGMMA_ROWS[-1] else most)
             if start < stop:
                 tile = self.wgmma(matrix, rows, epilogue)
                 if tiles and tiles[-1][1] == tile:  # one kernel serves both
