@@ -202,12 +202,15 @@ class WgmmaTile:
         """Of a channel in a stage. An odd number of 16 bytes avoids bank conflicts."""
         return matrix.block_units | 8 if isinstance(matrix, CudaIntegers) else 64
 
-    def shared_bytes(self, matrix: WeightFormat) -> int:
+    def shared_bytes(self, matrix: WeightFormat, epilogue: str) -> int:
         weights = 2 * self.weight_stages * self.channels * self.weight_units(matrix)
         inputs = 128 * self.input_stages * self.rows
-        staged = 4 * STAGED_ROWS * (self.channels + 8 * self.warpgroups)
+        staged_width = {"gate": self.channels // 2, "partial_sums": 0}.get(epilogue, self.channels)
+        staged = 4 * STAGED_ROWS * (staged_width + 8 * self.warpgroups)
         scales_and_barriers = 1024 * (self.warpgroups + 2)
         return weights + inputs + staged + scales_and_barriers
 
-    def check(self, matrix: WeightFormat, shared_bytes: int) -> None:
-        _require(self.shared_bytes(matrix) <= shared_bytes, "it needs too much shared memory")
+    def check(self, matrix: WeightFormat, epilogue: str, shared_bytes: int) -> None:
+        _require(
+            self.shared_bytes(matrix, epilogue) <= shared_bytes, "it needs too much shared memory"
+        )

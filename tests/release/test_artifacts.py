@@ -135,6 +135,15 @@ def test_a_packing_keeps_its_bytes_or_raises_its_version():
         ("panels-e4m3", 1): "710bb452c346",
         ("panels-e2m1", 1): "46fc993ab1d7",
         ("panels-int5", 1): "b34ac62a3e38",
+        ("panels-e4m3-blocks", 1): "710bb452c346",
+        ("cuda-int8-offsets", 1): "7b8328699d41",
+        ("cuda-int4-offsets", 1): "b9dbd57a1160",
+        ("cuda-int5-offsets", 1): "f7e40d0bbf62",
+        ("cuda-int6", 1): "9a522c449f12",
+        ("cuda-e4m3", 1): "6d019bc5e75c",
+        ("cuda-e2m1", 1): "666c6a693d9c",
+        ("cuda-int5", 1): "cf0a16465b46",
+        ("cuda-e4m3-blocks", 1): "2ec53b21b512",
     }
 
 

@@ -3,18 +3,12 @@
 from tvm.script import tirx as T
 from tvm.tirx import PrimFunc
 
-from tir_kernels.cuda import ptx
 from tir_kernels.cuda.ptx import CHUNK
 from tir_kernels.fp8 import to_cache
 from tir_kernels.layout import RUN, HeadsSpec
 from tir_kernels.rope import rotate
 from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, OFFSET
-
-MAX_OVERLAPPING_TOKENS = 32
-"""With more, attention starts only when this kernel has ended. A multiprocessor can divide its
-memory anew only while it is empty, and with the little L1 that a GEMM leaves, attention reads 5%
-more slowly."""
 
 
 def rope_and_write(heads: HeadsSpec) -> PrimFunc:
@@ -54,7 +48,6 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
         )
         q = T.match_buffer(q_, (tokens, spec.num_heads * dim), dtype)
         T.device_entry()
-        T.attr({ptx.PLACES_OWN_WAIT: 1})
         task = T.cta_id([T.int32(T.ceildiv(tokens, RUN)) * all_heads])
         thread = T.thread_id([RUN * row_threads])
         token: T.let = T.int64(task // all_heads * RUN + thread // row_threads)
@@ -62,9 +55,6 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
         first: T.let = thread % row_threads * CHUNK
         x = T.alloc_local((2, CHUNK), dtype)
         angles = T.alloc_local((2, CHUNK), "float32")
-        ptx.wait_for_earlier_kernels()
-        if tokens <= MAX_OVERLAPPING_TOKENS:
-            ptx.let_next_kernel_start()
         if token < tokens:
             for side in T.unroll(2):
                 for i in T.vectorized(CHUNK):

@@ -116,13 +116,17 @@ def _spill(warp: WarpSoftmax, results: Buffer, first_row: Expr) -> None:
 class Task:
     """A block's work on one item."""
 
-    def __init__(self, pipeline: Pipeline, item: Item, merge: Merge, row_tile: Expr) -> None:
+    def __init__(
+        self, pipeline: Pipeline, item: Item, merge: Merge, row_tile: Expr, width: int
+    ) -> None:
+        """A warp takes `width` keys at a time."""
+        self.width = width
         self.pipeline, self.item, self.merge, self.row_tile = pipeline, item, merge, row_tile
         self.spec = spec = merge.spec
         self.tile = pipeline.tile
         self.head = pipeline.head
         self.thread = pipeline.thread
-        block_rows, self.runs = WARP_ROWS * self.tile.warps, self.tile.keys // RUN
+        block_rows, self.runs = WARP_ROWS * self.tile.warps, self.tile.keys // width
         self.first_row = row_tile * block_rows
         self.num_rows = T.Bind(T.min(item.num_queries * spec.group - self.first_row, block_rows))
         self.row_warps = T.Bind(T.max(T.ceildiv(self.num_rows, WARP_ROWS), 1))
@@ -140,7 +144,7 @@ class Task:
     @T.inline
     def attend(self, q: Buffer, results: Buffer) -> None:
         pipeline, item, index = T.meta_var((self.pipeline, self.item, self.thread // 32))
-        warp = WarpSoftmax(self.spec, 1, self.thread % 32)
+        warp = WarpSoftmax(self.spec, self.width // RUN, self.thread % 32)
         key_warp: T.let = T.truncdiv(index, self.row_warps)
         pipeline.start(item)
         own_rows: T.let = (index - key_warp * self.row_warps) * WARP_ROWS
@@ -149,10 +153,10 @@ class Task:
             pipeline.advance(item, step)
             if key_warp < self.key_warps:
                 for run in range(key_warp, self.runs, self.key_warps):
-                    warp.score(pipeline.keys, step % self.tile.stages, run * RUN)
-                    warp.mask(pipeline.first_key(item, step) + run * RUN)
+                    warp.score(pipeline.keys, step % self.tile.stages, run * self.width)
+                    warp.mask(pipeline.first_key(item, step) + run * self.width)
                     warp.softmax()
-                    warp.accumulate(pipeline.values, step % self.tile.stages, run * RUN)
+                    warp.accumulate(pipeline.values, step % self.tile.stages, run * self.width)
         warp.finish()
         T.cuda.cta_sync()
         _spill(warp, results, index * WARP_ROWS)
@@ -211,7 +215,12 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
     layout = spec.layout
     dtype = layout.dtype
     head_tasks = spec.num_head_tasks
-    min_blocks = 3 if tile.warps <= 4 and spec.head_dim <= 128 else 1
+    # With many rows a warp has more runs to itself, and two at a time keep it busier.
+    takes_two_runs = many_queries and spec.head_dim <= 128 and not layout.fp8
+    warp_keys = min(2 * RUN, tile.keys) if takes_two_runs else RUN
+    min_blocks = 1
+    if tile.warps <= 4 and spec.head_dim <= 128:
+        min_blocks = 2 if takes_two_runs and spec.head_dim > 64 else 3
     vectors = 4 if many_queries else 1  # so that the merge of several queries is still one pass
     block_rows = WARP_ROWS * tile.warps
     width = spec.q_width
@@ -267,7 +276,7 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
                 pipeline.prefetch(Item(items, first))
             ptx.wait_for_earlier_kernels()
         for index in range(first, end):
-            task = Task(pipeline, Item(items, index), Merge(spec, vectors), row_tile)
+            task = Task(pipeline, Item(items, index), Merge(spec, vectors), row_tile, warp_keys)
             if task.num_rows > 0:
                 task.attend(q, results)
                 if index + 1 < end:

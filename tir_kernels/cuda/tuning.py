@@ -10,6 +10,7 @@ from tir_kernels.knobs import ANY_ROWS, WARP_ROWS, LinearTile, Splitting, Tile, 
 from tir_kernels.layout import AttentionSpec
 from tir_kernels.tuning import Tuning
 
+USUAL_QUERIES = 8  # of a sequence that verifies a draft. With more, the keys may be read twice
 ROW_TILES = (8, 32, 64)
 MAX_QUANTIZED_ROWS = 256  # without `wgmma`: past this, dequantizing for cuBLAS takes less time
 MAX_WIDENED_ROWS = 2048  # and with it
@@ -54,7 +55,7 @@ class CudaTuning(Tuning):
             f"decode/{self._shape(spec)}", default, lambda t: t.check(spec, self.shared_bytes())
         )
         doubled = replace(tile, warps=8)
-        is_crowded = max_queries * spec.group > tile.warps * WARP_ROWS
+        is_crowded = min(max_queries, USUAL_QUERIES) * spec.group > tile.warps * WARP_ROWS
         return doubled if is_crowded and doubled.shared_bytes(spec) <= self.shared_bytes() else tile
 
     @property
@@ -115,7 +116,7 @@ class CudaTuning(Tuning):
 
     def wgmma(self, matrix: WeightFormat, rows: int, epilogue: str) -> WgmmaTile:
         def check(tile: WgmmaTile) -> None:
-            tile.check(matrix, self.shared_bytes(tile.blocks))
+            tile.check(matrix, epilogue, self.shared_bytes(tile.blocks))
 
         name = f"wgmma/{rows}x{matrix.out_features}x{matrix.in_features}-{matrix.scheme}"
         return self._choose(name, self._wgmma_by_rule(matrix, rows, epilogue), check)
@@ -137,16 +138,20 @@ class CudaTuning(Tuning):
             tile = replace(tile, cluster=2)
         elif tile.widens(matrix) and (tile.warpgroups == 1 or tile.rows == 64):
             shared = replace(tile, blocks=2)
-            tile = shared if shared.shared_bytes(matrix) <= self.shared_bytes(2) else tile
-        return self.with_most_stages(matrix, tile)
+            tile = (
+                shared
+                if shared.shared_bytes(matrix, epilogue) <= self.shared_bytes(shared.blocks)
+                else tile
+            )
+        return self.with_most_stages(matrix, tile, epilogue)
 
-    def with_most_stages(self, matrix: WeightFormat, tile: WgmmaTile) -> WgmmaTile:
+    def with_most_stages(self, matrix: WeightFormat, tile: WgmmaTile, epilogue: str) -> WgmmaTile:
         """A stage of quantized weights lasts for four of inputs."""
         widened = ((3, 2), (4, 2), (4, 3), (5, 4), (6, 6), (8, 8))
         even = ((count, count) for count in range(3, 13))
         for inputs, weights in widened if tile.widens(matrix) else even:
             deeper = replace(tile, input_stages=inputs, weight_stages=weights)
-            if deeper.shared_bytes(matrix) <= self.shared_bytes(tile.blocks):
+            if deeper.shared_bytes(matrix, epilogue) <= self.shared_bytes(deeper.blocks):
                 tile = deeper
         return tile
 

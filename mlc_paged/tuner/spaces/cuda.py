@@ -52,7 +52,7 @@ class CudaSpace(Space):
 
     def all_knobs(self, slot: Slot, tuning: CudaTuning) -> Iterator[Any]:
         if slot.matrix and slot.rows > tuning.few_row_limit(slot.matrix):
-            return _wgmma_tiles(slot.matrix, slot.rows, tuning)
+            return _wgmma_tiles(slot.matrix, slot.rows, _EPILOGUES.get(slot.kind, "store"), tuning)
         if slot.matrix:
             return _linear_tiles(slot.matrix, slot.rows, tuning)
         return itertools.starmap(
@@ -60,11 +60,13 @@ class CudaSpace(Space):
         )
 
 
-def _wgmma_tiles(matrix: WeightFormat, rows: int, tuning: CudaTuning) -> Iterator[WgmmaTile]:
+def _wgmma_tiles(
+    matrix: WeightFormat, rows: int, epilogue: str, tuning: CudaTuning
+) -> Iterator[WgmmaTile]:
     for warpgroups, fragments, cluster, blocks in itertools.product((1, 2), repeat=4):
         if warpgroups * fragments * blocks <= 4:
             tile = WgmmaTile(rows, warpgroups, fragments, 2, 2, cluster, blocks)
-            yield tuning.with_most_stages(matrix, tile)
+            yield tuning.with_most_stages(matrix, tile, epilogue)
 
 
 def _linear_tiles(matrix: WeightFormat, rows: int, tuning: CudaTuning) -> Iterator[LinearTile]:
