@@ -295,6 +295,14 @@ def test_formats_in_the_other_dtype(gpu, case):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("case", [CASES[5], CASES[-2]], ids=str)
+def test_the_routes_of_gpus_without_wgmma(gpu, case):
+    """A library for plain sm_90 takes them too."""
+    older = replace(gpu, flag=f"cuda:{gpu.target.arch.removesuffix('a')}")
+    test_the_gated_gemm(Gemms(older, case))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("case", FULL_SIZE, ids=str)
 def test_full_size_layers(gpu, case):
     gemms = Gemms(gpu, case)
