@@ -112,9 +112,12 @@ def compared(case: str, seconds: list[float], peers: dict[str, Times]) -> dict[s
 
 
 def main(args: Arguments, scratch: Path) -> None:
+    checkpoints = (
+        args.artifact_path / "shapes"
+    )  # they stay, since vLLM's compile cache goes by path
     built = {
         (quantization, cache): shape_artifact(
-            *(args.shape, scratch, args.target, args.artifact_path),
+            *(args.shape, checkpoints, args.target, args.artifact_path),
             quantization=quantization,
             paged_kv_cache_type=cache,
             kv_cache_dtype=args.kv_cache_dtype,
@@ -128,7 +131,9 @@ def main(args: Arguments, scratch: Path) -> None:
         return
     adapters = save_random_adapters(args.shape, scratch, args.adapters)
     names = [name for artifact in artifacts.values() for name in peer_names(artifact)]
-    peers = time_peers(args, names, scratch / args.shape, adapters)  # while the GPU is empty
+    peers = time_peers(
+        args, names, (checkpoints / args.shape).resolve(), adapters
+    )  # while the GPU is empty
 
     from mlc_paged.runtime.cuda.driver import gpu_name
 

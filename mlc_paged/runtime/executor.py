@@ -1,6 +1,7 @@
 """Runs the engine's steps: a forward pass and the sampling of its logits, on the device."""
 
 import functools
+import itertools
 import math
 from array import array
 from collections.abc import Callable, Sequence
@@ -104,22 +105,22 @@ class Executor:
         sizes = [weight_bytes(model.metadata["weights"]) for model in self.models]
         return sizes[DRAFT] / sizes[TARGET]
 
-    def warm_up(self, max_seqs: int, max_tokens: int) -> None:
+    def warm_up(self, *, max_seqs: int, max_tokens: int, max_drafted: int) -> None:
         """Runs a step of each size, so that no request waits for kernels, memory or a graph.
 
         They all write into the first block, so the cache must be unused.
         """
+        halvings = range(max_tokens.bit_length())
+        sizes = [(math.ceil(max_tokens / WARM_UP_SPAN / 2**i), WARM_UP_SPAN) for i in halvings]
+        for length, seqs in itertools.product(range(1, max_drafted + 2), range(max_seqs, 0, -1)):
+            if length == 1 or length * _batch_bucket(seqs) <= MAX_PADDED_ROWS:
+                sizes.append((min(_batch_bucket(seqs), max_seqs), length))
         blocks = array("i", [0] * math.ceil(WARM_UP_SPAN / self.block_size))
-        prefills = [
-            math.ceil(max_tokens / WARM_UP_SPAN / 2**i) for i in range(max_tokens.bit_length())
-        ]
-        decodes = [min(_batch_bucket(seqs), max_seqs) for seqs in range(max_seqs, 0, -1)]
-        for length, counts in ((WARM_UP_SPAN, prefills), (1, decodes)):
-            for count in dict.fromkeys(counts):
-                samples = [Sample(span, length - 1) for span in range(min(count, max_seqs))]
-                for which in reversed(range(len(self.models))):  # a draft's step comes first
-                    tables = [BlockTable(blocks)] * len(self._inputs[which].suffixes)
-                    self.launch(which, [Span([0] * length, 0, tables)] * count, samples)
+        for seqs, length in dict.fromkeys(sizes):
+            samples = [Sample(span, length - 1) for span in range(min(seqs, max_seqs))]
+            for which in reversed(range(len(self.models))):  # a draft's step comes first
+                tables = [BlockTable(blocks)] * len(self._inputs[which].suffixes)
+                self.launch(which, [Span([0] * length, 0, tables)] * seqs, samples)
         self.queue.wait()
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:

@@ -150,7 +150,12 @@ def _load(start: link.Start) -> "Engine":
     tokenizer.warm_up(for_prompts=False)
     executor = engine.executor
     if executor.device.replays_graphs:
-        executor.warm_up(engine.scheduler.limits.max_seqs, engine.scheduler.limits.max_tokens)
+        limits = engine.scheduler.limits
+        executor.warm_up(
+            max_seqs=limits.max_seqs,
+            max_tokens=limits.max_tokens,
+            max_drafted=engine.drafter.max_tokens if engine.drafter else 0,
+        )
     if not executor.device.is_asynchronous:
         engine.pacer = Pacer(executor.cheap_rows, executor.models[0].metadata["hidden_size"])
     return engine

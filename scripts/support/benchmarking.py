@@ -74,10 +74,10 @@ def shape_artifact(
 ) -> Path | None:
     """An artifact for dummy weights. Gives None after a cross-compilation that cannot run here."""
     folder = scratch / name
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))
     reason = Target.parse(target).mismatch()
-    if not reason:
+    if not reason and not (folder / "tokenizer.json").exists():
         save_synthetic_tokenizer(folder, SHAPES[name]["vocab_size"])
     artifact = build(
         str(folder),

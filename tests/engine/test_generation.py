@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from mlc_paged import LLM, SamplingParams
+from mlc_paged.runtime.executor import TARGET
 from mlc_paged.runtime.tensors import read, write
 from tests import reference
 from tests.checkpoints import MISTRAL, ODD, TINY, artifact_for, smollm2
@@ -320,3 +321,19 @@ def test_the_pool_follows_free_memory_and_the_log_says_so(machine, monkeypatch, 
     blocks = 128 if machine.on_gpu else 32
     assert llm.stats()["num_blocks"] == blocks
     assert f"Usable context: {min(1024, 16 * blocks + 1)} tokens" in caplog.text
+
+
+def test_warming_up_changes_no_token_and_leaves_no_graph_to_capture(machine):
+    artifact = artifact_for(machine, TINY)
+    options = {"num_blocks": 64, "max_num_seqs": 20, "draft": str(artifact)}
+    cold, warm = (always_draft(LLM(artifact, **options)) for _ in range(2))
+    executor = warm._engine.executor
+    executor.warm_up(max_seqs=20, max_tokens=512, max_drafted=warm._engine.drafter.max_tokens)
+    shapes = set(getattr(executor.queue, "_graphs", ()))
+    prompts = as_ids(prompts_of(*range(1, 40, 2)))
+    assert tokens_of(warm.generate(prompts, greedy(12))) == tokens_of(
+        cold.generate(prompts, greedy(12))
+    )
+    assert bool(shapes) == machine.on_gpu
+    target_shapes = {key for key in getattr(executor.queue, "_graphs", ()) if key[0] == TARGET}
+    assert target_shapes <= shapes

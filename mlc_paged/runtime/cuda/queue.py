@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 
 import tvm_ffi
 
@@ -18,10 +17,10 @@ POOL_LOCK = threading.Lock()
 
 
 class CudaQueue(Queue):
-    """One copy in, one graph launch and one copy out for each step, all on a stream.
+    """One copy in, a graph for each part of the work and one copy out for each step, on a stream.
 
-    A step with late inputs has a second copy in, and a second graph. The first step of a shape
-    launches its kernels one by one, and its graph is captured while they run.
+    A step with late inputs has a second copy in, before its last part. The first step of a shape
+    launches its kernels one by one, and its graphs are captured while they run.
     """
 
     initial_words = 2**22  # growing costs every graph
@@ -49,31 +48,19 @@ class CudaQueue(Queue):
                 self._graphs.clear()
             transfer = next(self._transfers)
             transfer.send([words], self.inputs, num_results)
-            key = (replay_as, late is not None)
-            graphs = self._graphs.get(key)
-            launches = (
-                [g.replay for g in graphs] if graphs else _launches(prepare(), late is not None)
-            )
+            graphs = self._graphs.get(replay_as)
+            *first_parts, last_part = parts = [g.replay for g in graphs] if graphs else prepare()
             start = None if self.timeline is None else driver.Event(self.stream)
-            launches[0]()
+            for part in first_parts:
+                part()
             if late:
                 transfer.receive(self.results, 0)  # so that its memory is not reused too soon
                 transfer = next(self._transfers)
                 transfer.send(late.get(), self.inputs, num_results)
-                launches[1]()
+            last_part()
             if start and self.timeline is not None:
                 self.timeline.append((start, driver.Event(self.stream)))
             fetch = transfer.receive(self.results, num_results)
             if replay_as is not None and not graphs:
-                self._graphs[key] = [driver.Graph(self.stream, launch) for launch in launches]
+                self._graphs[replay_as] = [driver.Graph(self.stream, part) for part in parts]
             return fetch
-
-
-def _launches(parts: Sequence[Work], is_split: bool) -> list[Work]:
-    runs = [parts[:-1], parts[-1:]] if is_split else [parts]
-    return [partial(_run_all, run) for run in runs]
-
-
-def _run_all(parts: Sequence[Work]) -> None:
-    for part in parts:
-        part()
