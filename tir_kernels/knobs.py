@@ -163,7 +163,8 @@ class WgmmaTile:
         _require(self.rows in (64, 128, 256), "rows must be 64, 128 or 256")
         _require(0 < self.channels <= 256, "it must have from 1 to 4 fragments in all")
         _require(self.rows * self.fragments <= 256, "its sums do not fit a thread's registers")
-        _require(min(self.weight_stages, self.input_stages) >= 2, "it needs 2 stages of each")
+        stages = self.weight_stages, self.input_stages
+        _require(all(2 <= count <= 16 for count in stages), "stages must be from 2 to 16")
         _require(self.cluster in (1, 2), "cluster must be 1 or 2")
         _require(self.blocks in (1, 2), "blocks must be 1 or 2")
 

@@ -8,7 +8,7 @@ import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass, field, fields
 from importlib import resources
 from typing import Any
 
@@ -34,7 +34,7 @@ class TuningError(ValueError):
 def _blaming(key: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError) as error:
+    except ValueError as error:
         raise TuningError(f"the entry {key!r} cannot work: {error}") from None
 
 
@@ -47,6 +47,11 @@ def parse_entry(key: str, values: Any) -> Any:
             type(value) is int and 0 <= value <= 2**16 for value in values.values()
         ):
             raise ValueError("its values must be whole numbers from 0 to 65536")
+        own = {knob.name: knob.default is MISSING for knob in fields(KNOBS[kind])}
+        if unknown := [name for name in values if name not in own]:
+            raise ValueError(f"{unknown[0]} is none of its fields, which are {', '.join(own)}")
+        if missing := [name for name, is_needed in own.items() if is_needed and name not in values]:
+            raise ValueError(f"it lacks {', '.join(missing)}")
         return KNOBS[kind](**values)
 
 

@@ -14,6 +14,7 @@ from mlc_paged.compiler import lowering, workers
 from mlc_paged.compiler.kernel_cache import CompiledBatch, KernelCache, in_batches
 from mlc_paged.compiler.kernel_types import check_calls
 from mlc_paged.compiler.toolchains import cxx, toolchain_for
+from mlc_paged.errors import UserError
 from mlc_paged.target import Target
 from tir_kernels.deferred import DeferredKernel
 
@@ -115,6 +116,8 @@ def compile_library(mod: IRModule, target: Target, path: Path, jobs: int | None 
         scratch = Path(name)
         sources = toolchain.prepare(target.arch, scratch)
         folder = Path(os.environ.get(CACHE_VARIABLE) or scratch).expanduser()
+        if folder.is_file():
+            raise UserError(f"{CACHE_VARIABLE} must name a folder, and {folder} is a file.")
         folder.mkdir(parents=True, exist_ok=True)
         cache = KernelCache(folder, target, scratch)
         missing = [batch for batch in batches if cache.read(batch) is None]

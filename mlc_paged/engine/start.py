@@ -127,5 +127,5 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
         seeds=random.Random(options.seed),
         adapters=store,
     )
-    log.info("Usable context: %d tokens.", admission.max_length)
+    log.info("Usable context: %d tokens. Sequences in a step: %d.", admission.max_length, max_seqs)
     return Engine(executor, Scheduler(cache, limits), admission, drafter)

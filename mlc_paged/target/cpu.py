@@ -50,7 +50,7 @@ def resolve(arch: str | None) -> str:
     archs = host_cpu_archs()
     if limit := os.environ.get(ARCH_VARIABLE):
         if limit not in _X86_FLAGS:
-            raise UserError(f"Unknown {ARCH_VARIABLE} {limit!r}. Use {', '.join(_X86_FLAGS)}.")
+            raise UserError(f"{ARCH_VARIABLE} cannot be {limit!r}. Use {', '.join(_X86_FLAGS)}.")
         return [arch for arch in archs if _X86_FLAGS.get(arch, set()) <= _X86_FLAGS[limit]][-1]
     # Intel's cores have the instruction, but multiply float32 at least as fast.
     is_slower = archs[-1].endswith("+bf16") and "GenuineIntel" in _cpu_words()

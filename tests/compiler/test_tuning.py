@@ -14,7 +14,7 @@ from tests.checkpoints import TINY, artifact_for
 from tests.commands import succeeds
 from tests.compiler.test_build import PROMPT, generated
 from tir_kernels.cuda.backend import CUDA
-from tir_kernels.cuda.tuning import ROW_TILES, CudaTuning
+from tir_kernels.cuda.tuning import CudaTuning
 from tir_kernels.tuning import TuningError, measured_entries
 
 DECODE = "sm_90a/decode/block16-32x8x128-16bit"
@@ -106,12 +106,15 @@ def test_every_shape_has_knobs_that_fit_every_gpu(arch):
             for tile in tuning.decode(spec, 1), tuning.decode(spec, 16), tuning.prefill(spec):
                 assert tile.shared_bytes(spec) <= tuning.shared_bytes()
     for shape in (8, 8), (576, 1536), (4096, 4096), (28672, 4096), (8192, 28672), (152064, 3584):
-        for scheme in "plain", "int8", "int4":
+        for scheme in CUDA.weight_formats:
             matrix = CUDA.weight_formats[scheme](
                 out_features=shape[0], in_features=shape[1], dtype="bfloat16"
             )
-            for rows in ROW_TILES:
-                assert tuning.linear(matrix, rows).shared_bytes(matrix) <= tuning.shared_bytes()
+            for _, tile in tuning.few_row_tiles(matrix):
+                assert tile.shared_bytes(matrix) <= tuning.shared_bytes()
+            for epilogue in "store", "gate", "partial_sums":
+                for _, tile in tuning.wgmma_tiles(matrix, epilogue):
+                    assert tile.shared_bytes(matrix, epilogue) <= tuning.shared_bytes(tile.blocks)
 
 
 def test_the_measured_entries_are_a_valid_tuning_file(tmp_path):

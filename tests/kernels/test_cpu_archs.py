@@ -190,7 +190,7 @@ def test_a_cpu_gets_what_it_has_and_refuses_the_rest(monkeypatch, words, limit, 
 
 def test_an_unknown_limit_is_refused(monkeypatch):
     monkeypatch.setenv(cpu_target.ARCH_VARIABLE, "zen4")
-    with pytest.raises(UserError, match="Unknown MLC_PAGED_CPU_ARCH 'zen4'"):
+    with pytest.raises(UserError, match="MLC_PAGED_CPU_ARCH cannot be 'zen4'"):
         Target.parse("cpu")
 
 

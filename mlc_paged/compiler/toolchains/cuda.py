@@ -41,6 +41,12 @@ def _has_nvrtc() -> bool:
             importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return False
+    from cuda import pathfinder
+
+    try:
+        pathfinder.load_nvidia_dynamic_lib("nvrtc")
+    except pathfinder.DynamicLibNotFoundError:  # it looks only in this Python's own packages
+        return False
     return True
 
 
