@@ -86,9 +86,9 @@ def with_stored_weights(checkpoint, artifact):
     return model
 
 
-def worst_error(checkpoint, artifact):
+def worst_error(checkpoint, artifact, dtype=torch.float32):
     """Of any row of logits, relative to its spread."""
-    model, peer = CompiledModel(artifact), with_stored_weights(checkpoint, artifact)
+    model, peer = CompiledModel(artifact), with_stored_weights(checkpoint, artifact).to(dtype)
     tokens = prompts_of(*(length + EXTRA_TOKENS for length in (1, 17, 300)))
     truth = []
     for sequence in tokens:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from mlc_paged import CompiledModel
 from relax_models.families import FAMILIES
@@ -31,7 +32,8 @@ def test_logits_match_transformers(machine, checkpoint):
 def test_4_bit_weights_on_large_blocks(machine, checkpoint):
     quantization = "q4f16_1" if machine.on_gpu else "q4f32_1"
     artifact = artifact_for(machine, checkpoint, "flash-decoding", quantization)
-    assert worst_error(checkpoint, artifact) < 0.04
+    # In float32, transformers rounds enough inputs the other way to be 0.037 from itself.
+    assert worst_error(checkpoint, artifact, torch.float64) < 0.04
 
 
 @pytest.mark.gpu

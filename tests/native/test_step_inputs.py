@@ -30,6 +30,9 @@ def reordered(cpu):
     usual = artifact_for(cpu, TINY)
     with cpu.lock("reordered"), pytest.MonkeyPatch.context() as patch:
         if not folder.exists():
+            # Neither a worker nor the kernels' cache would see these patches.
+            patch.setenv("MLC_PAGED_COMPILE_JOBS", "1")
+            patch.delenv("MLC_PAGED_KERNEL_CACHE")
             parameters = Exporter._parameters
             patch.setattr(Exporter, "_parameters", lambda _, *args: parameters(*args)[::-1])
             for module in (sampler_row, sampling):
