@@ -154,7 +154,8 @@ async def soak(served: Served, reference: Reference, args: Arguments) -> None:
         warm = args.requests * 6 // 10  # by then the last engine has met every kind of request
         interval = half // (args.kills + 1)
         started = time.monotonic()
-        await run.run(range(warm), kill_at=range(interval, interval * args.kills + 1, interval))
+        await run.run(range(half), kill_at=range(interval, interval * args.kills + 1, interval))
+        await run.run(range(half, warm))
         warm_bytes = served.resident_bytes()
         await run.run(range(warm, args.requests))
         growth_mb = (served.resident_bytes() - warm_bytes) / 1e6

@@ -3,9 +3,6 @@
 A step's settings are one int32 buffer, `data`: the rows of `sampler_row`, and then the lists that
 they point to. Each row leaves its token in a cell of `board`. A later step can name that token as
 `-1 - cell` before the host has seen it, which lets steps overlap and drafts chain without waiting.
-
-Sampling is a race: the largest probability / Exp(1) wins, where the noise is a hash of the row's
-key and the token. So a result depends on nothing but the key and the logits.
 """
 
 import functools
@@ -16,15 +13,10 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.backend import Backend
-from tir_kernels.cpu.vectors import LOG2_E, cast
+from tir_kernels.cpu.vectors import LOG2_E
+from tir_kernels.race import Race, resolve
 from tir_kernels.row_scan import BLOCK_THREADS
 from tir_kernels.sampler_row import FIELDS, NO_TOKEN
-
-Weight = Callable[[Expr], Expr]
-
-
-def _resolve(board: Buffer, token: Expr) -> Expr:
-    return T.if_then_else(token < 0, T.max(board[-1 - token], 0), token)
 
 
 def _bits(value: Expr) -> Expr:
@@ -54,14 +46,14 @@ class Row:
             word = data[index * len(FIELDS) + number]
             is_float = default.dtype == "float32"
             self.field[name] = T.Bind(T.reinterpret("float32", word) if is_float else word)
-        self.is_in_rejection = self.field["proposal"] != 0
+        is_in_rejection = self.field["proposal"] != 0
         name = self.field["proposal"]  # a draft that failed has left no probabilities
         self.field["proposal"] = T.Bind(
             T.if_then_else(name < 0, T.Select(board[-1 - name] < 0, 0, name), 0)
         )
         self.scan = backend.row_scan(scratch, self.field["cell"], thread)
         self.token = T.alloc_local((1,), "int32")
-        self.floor = T.alloc_local((1,), "float32")
+        self.race = Race(self.scan, self.field, board, scratch, self.token, is_in_rejection)
 
     def logit(self, token: Expr) -> Expr:
         return self.logits[T.int64(self.field["logit_row"]), token]
@@ -75,16 +67,6 @@ class Row:
             lambda step: self.logit(step * scan.num_workers + scan.worker),
             lambda step, logit: use(step * scan.num_workers + scan.worker, logit),
         )
-
-    def uniform(self, index: Expr) -> Expr:
-        """Noise in (0, 1], finest near 0, where it decides whether a rare token wins."""
-        x = cast(index, "uint32")
-        for key in ("key_low", "key_high"):
-            x = T.Bind(x ^ T.uint32(self.field[key]))
-            for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
-                x = T.Bind((x ^ (x >> T.uint32(shift))) * T.uint32(factor))
-            x = x ^ (x >> T.uint32(16))
-        return T.Bind((cast(cast(x >> T.uint32(1), "int32"), "float32") + 0.5) * 2.0**-31)
 
     @T.inline
     def _keep(self, token: Expr, logit: Expr, top_exponent: Buffer) -> None:
@@ -174,7 +156,7 @@ class Row:
         field = T.meta_var(self.field)
         count: T.int32 = known_count
         for j in range(field["num_recent"]):
-            if _resolve(self.board, self.data[field["recent"] + j]) == token:
+            if resolve(self.board, self.data[field["recent"] + j]) == token:
                 count = T.max(count, 0) + 1
         if token < T.int32(self.logits.ty.shape[1]):
             value: T.float32 = self.logit(token) + bias
@@ -193,7 +175,7 @@ class Row:
         scan.sync()
         if scan.worker == 0:
             for j in range(field["num_recent"]):
-                token: T.int32 = _resolve(self.board, data[field["recent"] + j])
+                token: T.int32 = resolve(self.board, data[field["recent"] + j])
                 self._penalize(token, -1, T.float32(0))
         scan.sync()
         for j in range(scan.worker, field["num_edits"], scan.num_workers):
@@ -207,118 +189,6 @@ class Row:
         for i in range(num_allowed + scan.worker, scan.length, scan.num_workers):
             self.scratch[scan.row, i] = -T.infinity("float32")
         scan.sync()
-
-    @T.inline
-    def _raise_floor(self, peak: Expr, measure: Weight, target: Expr) -> None:
-        """To the highest logit from which `measure` adds up to `target`, by bisection.
-
-        Both ends snap to logits of the row, so it takes a dozen passes and no sort.
-        """
-        scan = T.meta_var(self.scan)
-        high: T.float32 = peak
-        while self.floor[0] < high:
-            middle: T.float32 = self.floor[0] + (high - self.floor[0]) * 0.5
-            middle = T.Select(middle > self.floor[0], middle, high)
-            amount, above, below = T.meta_var(
-                scan.reduce(
-                    ("sum", lambda x, _: scan.where(x >= middle, measure(x), 0)),
-                    ("min", lambda x, _: scan.where(x >= middle, x, math.inf)),
-                    ("max", lambda x, _: scan.where(x < middle, x, -math.inf)),
-                )
-            )
-            if amount >= target:
-                self.floor[0] = above
-            else:
-                high = below
-
-    def _race_term(
-        self, x: Expr, index: Expr, place: Expr, best: Expr, weight: Weight, total: Expr
-    ) -> Expr:
-        """Stores the probabilities, and runs the race on what the draft's leave of them."""
-        scan, proposal = self.scan, self.field["proposal"]
-        share, whole = scan.accumulator(0)
-        T.buffer_store(share, weight(x) * (1.0 / total), [whole])
-        T.buffer_store(self.scratch, share[whole], [scan.row, place])
-        with T.If(proposal < 0), T.Then():
-            T.buffer_store(
-                share, share[whole] - self.scratch[T.int64(-1 - proposal), place], [whole]
-            )
-        return self._race_score(share[whole], index, best)
-
-    def _race_score(self, share: Expr, index: Expr, best: Expr) -> Expr:
-        scan = self.scan
-        score, whole = scan.accumulator(-math.inf)
-        u = self.uniform(index)
-        # The noise is at least u, so most elements lose before any logarithm is taken.
-        with T.If(scan.any(share > T.max(best, 0.0) * u)), T.Then():
-            noise = T.Select(u < 0.01, u * (1.0 + u * (0.5 + u * (1 / 3))), -T.log(1.0 - u))
-            T.buffer_store(score, scan.where(share > 0.0, share / noise, -math.inf), [whole])
-        return score[whole]
-
-    @T.inline
-    def _draw_alone(self, weight: Weight) -> None:
-        """A winner that lies inside top_p has also won among those that do. So this races first,
-        and again above the winner only if it must, where finding the cut-off takes a dozen passes.
-        """
-        scan, top_p = T.meta_var((self.scan, self.field["top_p"]))
-        target: T.float32 = -1.0
-        is_open: T.int32 = 1
-        while is_open > 0:
-            self.token[0] = scan.argmax(
-                lambda x, i, _, best: self._race_score(T.Bind(weight(x)), i, best)
-            )[1]
-            is_open = 0
-            if top_p < 1.0 and self.token[0] >= 0:
-                own: T.float32 = self.scratch[scan.row, self.token[0]]
-                total, likelier, next_logit = T.meta_var(
-                    scan.reduce(
-                        ("sum", lambda x, _: weight(x)),
-                        ("sum", lambda x, _: scan.where(x > own, weight(x), 0)),
-                        ("min", lambda x, _: scan.where(x > own, x, math.inf)),
-                    )
-                )
-                target = T.Select(target < 0.0, top_p * total, target)
-                if likelier >= target and likelier > 0.0:
-                    self.floor[0] = next_logit
-                    is_open = 1
-
-    @T.inline
-    def draw(self, peak: Expr) -> None:
-        """Applies min_p, top_k and top_p in vLLM's order, and draws from the rest."""
-        scan, field = T.meta_var((self.scan, self.field))
-        scale: T.let = LOG2_E / field["temperature"]
-        weight = T.meta_var(
-            lambda x: scan.where(x >= self.floor[0], scan.exp2((x - peak) * scale), 0)
-        )
-        self.floor[0] = peak + T.max(T.log2(field["min_p"]), -100.0) / scale
-        if field["top_k"] > 0:
-            self._raise_floor(peak, lambda _: scan.broadcast(1), T.float32(field["top_k"]))
-        if self.is_in_rejection:
-            self._draw_with_probabilities(peak, weight)
-        else:
-            self._draw_alone(weight)
-
-    @T.inline
-    def _draw_with_probabilities(self, peak: Expr, weight: Weight) -> None:
-        """Rejection sampling needs those of the draft and of the target."""
-        scan, field = T.meta_var((self.scan, self.field))
-        total: T.float32 = scan.reduce(("sum", lambda x, _: weight(x)))[0]
-        if field["top_p"] < 1.0:
-            self._raise_floor(peak, weight, field["top_p"] * total)
-            total = scan.reduce(("sum", lambda x, _: weight(x)))[0]
-        self.token[0] = scan.argmax(functools.partial(self._race_term, weight=weight, total=total))[
-            1
-        ]
-        if field["proposal"] < 0:
-            scan.sync()
-            drafted: T.int32 = _resolve(self.board, field["proposal"])
-            draft_share: T.let = self.scratch[T.int64(-1 - field["proposal"]), drafted]
-            share: T.let = self.scratch[scan.row, drafted]
-            # With equal distributions nothing is left to race for, and the draft stands.
-            if self.token[0] < 0 or (
-                share > 0.0 and self.uniform(scan.length) * draft_share <= share
-            ):
-                self.token[0] = drafted
 
     @T.inline
     def run(self, num_allowed: Expr, results: Buffer) -> None:
@@ -338,7 +208,7 @@ class Row:
                 peak, token = T.meta_var(scan.argmax(lambda x, *_: x))
                 self.token[0] = token
                 if field["temperature"] > 0.0 and token != NO_TOKEN:
-                    self.draw(peak)
+                    self.race.draw(peak)
             if field["num_logprobs"] >= 0 and field["reports_rank"] != 0:
                 self.report_rank(results)
         if scan.worker == 0:
@@ -402,6 +272,6 @@ def resolve_tokens(vocab_size: int, backend: Backend) -> PrimFunc:
         else:
             thread = T.meta_var(0)
         for i in range(thread, T.int32(count), threads):
-            tokens[i] = T.min(_resolve(board, tokens[i]), vocab_size - 1)
+            tokens[i] = T.min(resolve(board, tokens[i]), vocab_size - 1)
 
     return resolve_tokens

@@ -25,6 +25,7 @@ from mlc_paged.runtime.executor import TARGET, Executor
 from mlc_paged.runtime.steps import Results, Sample
 from tir_kernels.sampler_row import NO_TOKEN
 
+ROWS_A_SEQ = 10  # in a long step, so that it far outlasts the host's work for each sequence
 NO_DRAFT = Draft()
 NO_TOKEN_ERROR = (
     "The logits are not finite, or every token is banned. If the model is q0f16, try q0bf16."
@@ -67,11 +68,17 @@ class Engine:
         self._choices: dict[int, dict[int, Sequence]] = {}  # by request and index
         self._searches: dict[int, beams.BeamSearch] = {}
         self._in_flight: tuple[list[Launched], Results] | None = None
+        self._is_step_long = False  # of the one in flight
         self._num_steps = self._num_generated = 0
 
     @property
     def has_work(self) -> bool:
         return bool(self._choices or self._searches or self._in_flight)
+
+    @property
+    def is_too_early_to_plan(self) -> bool:
+        """Whether a long step runs, and the next has room for requests that come meanwhile."""
+        return self._is_step_long and self._in_flight is not None and not self.scheduler.has_backlog
 
     def add(self, seq: Sequence) -> None:
         """Takes what `admission.prepare` made of a request."""
@@ -102,11 +109,9 @@ class Engine:
     def step(self) -> list[Delta]:
         """On a GPU it leaves a step running, so the caller's work on the deltas is hidden too."""
         deltas: list[Delta] = []
-        if self._in_flight and any(map(self._needs_result, self._in_flight[0])):
-            deltas += self._wait()
-        draft_lengths = self._choose_draft_lengths()
-        if draft_lengths and self._in_flight:
-            deltas += self._wait()
+        draft_lengths = self._choose_draft_lengths()  # while the device is still busy
+        if self._in_flight and (draft_lengths or any(map(self._needs_result, self._in_flight[0]))):
+            deltas += self.wait()
             draft_lengths = {
                 seq: min(n, self.drafter.room(seq))
                 for seq, n in draft_lengths.items()
@@ -116,7 +121,7 @@ class Engine:
         quota = Quota(self._awaiting_masks, self.pacer, self.scheduler.running)
         started = time.perf_counter()
         latest = self._launch(draft_lengths, quota, deltas)
-        deltas += self._wait()
+        deltas += self.wait()
         self._in_flight = latest
         for share in latest[0] if latest else ():
             seq = share.seq
@@ -124,11 +129,36 @@ class Engine:
                 seq.unread.pop()
                 self._drop_pick(share)
         if not self.overlap:
-            deltas += self._wait()
+            deltas += self.wait()
         if latest and self.pacer:
             self.pacer.record(quota.num_rows, time.perf_counter() - started)
         if not latest and self._awaiting_masks:
             time.sleep(masks.WAIT_S)  # all that is left waits for them
+        return deltas
+
+    def wait(self) -> list[Delta]:
+        """Takes in the results of the step in flight, if there is one."""
+        if self._in_flight is None:
+            return []
+        (shares, results), self._in_flight = self._in_flight, None
+        deltas = []
+        for share in shares:
+            seq = share.seq
+            if seq.is_done:
+                continue
+            if share.scored:
+                if any(results.tokens[i] == NO_TOKEN for i in share.scored):
+                    deltas += self._fail(seq.request, NO_TOKEN_ERROR)
+                    continue
+                scores = [results.logprobs(i) for i in share.scored]
+                deltas.append(Delta(seq.request.id, seq.index, prompt_logprobs=scores))
+            if share.picked:
+                del seq.unread[0]
+                deltas += (
+                    self._extend_beam(share, results)
+                    if seq.request.is_beam_search
+                    else self._extend(share, results)
+                )
         return deltas
 
     def stats(self) -> dict[str, float]:
@@ -217,11 +247,13 @@ class Engine:
                     self._fork_choices(share.seq)
                 share.seq.unread.append(results.name(share.picked[0]))
         self._num_steps += 1
+        num_rows = self.scheduler.limits.max_tokens - schedule.tokens_left
+        self._is_step_long = num_rows >= self.executor.long_step_rows + ROWS_A_SEQ * len(spans)
         return shares, results
 
     def _late_masks(self, late: list[Launched], deltas: list[Delta]) -> dict[int, IntArray]:
         """A sequence whose mask is not ready in time gets no token from this step."""
-        deltas += self._wait()
+        deltas += self.wait()
         deltas += self._compute_masks()
         found = {}
         for share in late:
@@ -270,31 +302,6 @@ class Engine:
             )
             self.scheduler.fork(seq, child)
         seq.num_unforked = 0
-
-    def _wait(self) -> list[Delta]:
-        """Takes in the results of the step in flight, if there is one."""
-        if self._in_flight is None:
-            return []
-        (shares, results), self._in_flight = self._in_flight, None
-        deltas = []
-        for share in shares:
-            seq = share.seq
-            if seq.is_done:
-                continue
-            if share.scored:
-                if any(results.tokens[i] == NO_TOKEN for i in share.scored):
-                    deltas += self._fail(seq.request, NO_TOKEN_ERROR)
-                    continue
-                scores = [results.logprobs(i) for i in share.scored]
-                deltas.append(Delta(seq.request.id, seq.index, prompt_logprobs=scores))
-            if share.picked:
-                del seq.unread[0]
-                deltas += (
-                    self._extend_beam(share, results)
-                    if seq.request.is_beam_search
-                    else self._extend(share, results)
-                )
-        return deltas
 
     def _extend(self, share: Launched, results: Results) -> list[Delta]:
         seq, drafted, picked = (

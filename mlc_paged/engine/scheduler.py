@@ -52,6 +52,12 @@ class Scheduler:
         self.parked: dict[Sequence, None] = {}  # beams that wait for the others of their step
         self.num_preemptions = self.num_prompt_tokens = self.num_cached_tokens = 0
 
+    @property
+    def has_backlog(self) -> bool:
+        """Whether the waiting sequences alone would fill a step."""
+        totals = itertools.accumulate(seq.length for seq in self.waiting)
+        return any(total >= self.limits.max_tokens for total in totals)
+
     def add(self, seq: Sequence) -> None:
         seq.added_at = time.monotonic()
         self.waiting[seq] = None

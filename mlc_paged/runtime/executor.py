@@ -23,6 +23,7 @@ from mlc_paged.runtime.tensors import view
 TARGET, DRAFT = 0, 1
 MAX_PADDED_ROWS = 512  # past this, padding short drafts costs more than a graph saves
 MIN_TABLE_WIDTH = 512  # blocks. Few contexts are longer, and so need graphs of their own
+LONG_STEP_PRODUCTS = 8e12  # tokens × weights, which take an H100 about 25 ms
 WARM_UP_SPAN = 32  # tokens, and so more than a decode step takes
 
 _cached_shape = functools.lru_cache(1024)(Shape)  # it works out its layout only once
@@ -93,11 +94,21 @@ class Executor:
         self._next_half = self._num_drafted = 0
 
     @functools.cached_property
-    def cheap_rows(self) -> float:
-        """About how many rows a step can have before arithmetic outlasts reading the weights."""
+    def _weight_bits(self) -> int:
         metadata = self.models[TARGET].metadata
         bits = min((w["bits"] for w in metadata["weights"] if w["bits"]), default=0)
-        return self.device.cheap_rows(bits or 8 * np.dtype(metadata["dtype"]).itemsize)
+        return bits or 8 * np.dtype(metadata["dtype"]).itemsize
+
+    @functools.cached_property
+    def cheap_rows(self) -> float:
+        """About how many rows a step can have before arithmetic outlasts reading the weights."""
+        return self.device.cheap_rows(self._weight_bits)
+
+    @functools.cached_property
+    def long_step_rows(self) -> float:
+        """With this many, a step far outlasts the host's fixed work for it."""
+        num_bits = 8 * weight_bytes(self.models[TARGET].metadata["weights"])
+        return LONG_STEP_PRODUCTS * self._weight_bits / num_bits
 
     @functools.cached_property
     def draft_cost(self) -> float:
@@ -206,7 +217,7 @@ class Executor:
             return model.library[shape.inputs.functions[function]](*[given[name] for name in names])
 
         def forward() -> None:
-            values.pop("logits", None)  # back to the pool, since a capture can allocate nothing
+            values.pop("logits", None)  # back to the pool, so that a capture reuses them
             call("_resolve_tokens", values)
             logits = call(shape.function, values)
             if shape.samples:

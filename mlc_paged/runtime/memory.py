@@ -31,14 +31,16 @@ def _working_bytes(models: Sequence[CompiledModel], max_tokens: int, max_samples
     return 4 * max_tokens * token_bytes + logit_bytes + models[0].device.reserved_bytes
 
 
+def _weight_bytes(models: Sequence[CompiledModel]) -> int:
+    return sum(weight_bytes(model.metadata["weights"]) for model in models)
+
+
 def has_ample_memory(models: Sequence[CompiledModel], utilization: float) -> bool:
     """Whether the weights leave room for the cache and the logits of very large batches."""
-    weights = sum(weight_bytes(model.metadata["weights"]) for model in models)
-    device = models[0].device
-    return (
-        device.cache_budget(weight_bytes=weights, working_bytes=0, utilization=utilization)
-        >= AMPLE_BYTES
+    budget = models[0].device.cache_budget(
+        weight_bytes=_weight_bytes(models), working_bytes=0, utilization=utilization
     )
+    return budget >= AMPLE_BYTES
 
 
 def choose_num_blocks(
@@ -57,7 +59,7 @@ def choose_num_blocks(
     shapes = cache_shapes([model.metadata for model in models])
     num_groups = len(shapes[0].windows)
     block_bytes = num_groups * sum(shape.block_bytes for shape in shapes)
-    weights = adapter_bytes + sum(weight_bytes(model.metadata["weights"]) for model in models)
+    weights = adapter_bytes + _weight_bytes(models)
     working = _working_bytes(models, max_tokens, max_samples)
     free, total = device.memory()
     if requested:

@@ -77,7 +77,7 @@ class Worker:
             for _ in range(self.changes.qsize()):
                 self.changes.get()()
             self.step_started = time.monotonic()
-            deltas = engine.step()
+            deltas = engine.wait() if engine.is_too_early_to_plan else engine.step()
             self.step_started = None
             self.server.send(link.Progress(deltas, engine.stats()))
 

@@ -177,9 +177,18 @@ class CudaOps(Ops):
         q = self.new([routes.num_rows, spec.q_width], self.dtype)
         routes.run_few(q, *write.operands, epilogue="rope_and_write", attention=spec)
         qkv = self.new([routes.num_rows, spec.qkv_width], self.dtype)
-        routes.run_wgmma(qkv, epilogue="store")
+        rounded_rows = routes.many
+        if routes.matrix.bits and routes.wgmma and routes.cublas:
+            # Widening has cost the weights a rounding, so these are spared the one before RoPE.
+            exact = self.new([routes.num_rows, spec.qkv_width], "float32")
+            routes.run_wgmma(exact, epilogue="store_float32")
+            kernel = self.kernel(self.write_factory, write.heads, "float32", rows=routes.wgmma)
+            self.run(kernel, exact, *write.operands, q)
+            rounded_rows = routes.cublas
+        else:
+            routes.run_wgmma(qkv, epilogue="store")
         routes.run_cublas(qkv)
-        kernel = self.kernel(self.write_factory, write.heads, rows=routes.many)
+        kernel = self.kernel(self.write_factory, write.heads, rows=rounded_rows)
         return self.run(kernel, qkv, *write.operands, q)
 
     def _add_and_norm(self, routes: Routes, residual: Var, norm: Norm) -> Normed:

@@ -48,17 +48,15 @@ class Routes:
         self.num_rows = rows_of(x.values)
         is_aligned = matrix.in_features % CHUNK == 0
         self.few = range(1, tuning.few_row_limit(matrix) + 1 if is_aligned else 1)
+        allows_cublas = not (is_aligned and matrix.bits and layer.is_head)
         self._wgmma_tiles = []
         if is_aligned and not (epilogue == "gate" and matrix.out_features // 2 % CHUNK):
-            self._wgmma_tiles = tuning.wgmma_tiles(matrix, epilogue)
-        if self._wgmma_tiles and matrix.bits and layer.is_head:
-            rows, tile = self._wgmma_tiles.pop()
-            self._wgmma_tiles.append((range(rows.start, ANY_ROWS), tile))
+            self._wgmma_tiles = tuning.wgmma_tiles(matrix, epilogue, allows_cublas)
         stop = self._wgmma_tiles[-1][0].stop if self._wgmma_tiles else self.few.stop
         self.wgmma = range(self.few.stop, stop)
         self.cublas = range(stop, ANY_ROWS)
         self._overflow = range(0)  # many rows that the few-row kernel takes, a tile at a time
-        if is_aligned and matrix.bits and layer.is_head and not self.wgmma:
+        if not (allows_cublas or self.wgmma):
             self._overflow, self.cublas = self.cublas, range(0)
 
     @property

@@ -34,7 +34,7 @@ def next_token(prefix, is_draft=False):
 
 
 class SimulatedExecutor:
-    cheap_rows, draft_cost = 100, 0.01
+    cheap_rows, draft_cost, long_step_rows = 100, 0.01, 0
 
     def __init__(self, limits, windows, overlap):
         self.limits, self.windows = limits, windows

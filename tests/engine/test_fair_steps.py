@@ -56,6 +56,22 @@ def test_large_work_is_cut_to_the_budget_only_beside_a_stream(new_llm, is_stream
     assert [len(tokens[1, index]) for index in range(100)] == [3] * 100
 
 
+def test_after_a_long_step_the_next_is_planned_late_unless_it_is_full(new_llm):
+    engine = new_llm(max_num_batched_tokens=256)._engine
+    engine.executor.long_step_rows = 50
+    add(engine, 0, prompts_of(20)[0], greedy(9))
+    engine.step()
+    assert not engine.is_too_early_to_plan
+    add(engine, 1, prompts_of(100, seed=1)[0], greedy(9))
+    engine.step()
+    add(engine, 2, prompts_of(200, seed=2)[0], greedy(9))
+    assert engine.is_too_early_to_plan
+    add(engine, 3, prompts_of(60, seed=3)[0], greedy(9))
+    assert not engine.is_too_early_to_plan
+    assert [delta.request_id for delta in engine.wait()] == [0, 1]
+    assert [len(tokens) for _, tokens in sorted(finish(engine).items())] == [7, 8, 9, 9]
+
+
 def test_the_budget_follows_the_measured_speed():
     pacer = Pacer(cheap_rows=6, hidden_size=576)
     assert pacer.budget_rows == 6

@@ -112,6 +112,7 @@ def bfloat16_gemm(request, libraries, monkeypatch):
         own = toolchain.tvm_target(Target.parse("cpu").arch)
         monkeypatch.setattr(toolchain, "tvm_target", lambda _: own)
         monkeypatch.setattr(PairTile, "llvm_source", PLAIN_ADD_PAIRS)
+        monkeypatch.delenv("MLC_PAGED_KERNEL_CACHE")  # which would take it for the real kernel
     name = "arch" if is_native else f"emulated-on-{Target.parse('cpu').arch}"
     return Gemm(Cpu("cpu", libraries, BF16, may_skip=is_native), "plain", 75, name)
 

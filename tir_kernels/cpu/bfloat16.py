@@ -6,7 +6,7 @@ The rows are rounded to bfloat16 too. Products are exact, and their sums are flo
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
-from tir_kernels.cpu.floats import PREFETCH_STEPS
+from tir_kernels.cpu.floats import PREFETCH_STEPS, PlainTile
 from tir_kernels.cpu.inputs import ToBfloat16
 from tir_kernels.cpu.vectors import cast, lanes, prefetch
 from tir_kernels.formats import WeightFormat
@@ -25,17 +25,10 @@ define <16 x float> @add_pairs(<16 x float> %sums, <16 x i32> %a, <16 x i32> %b)
 
 
 @T.meta_class
-class PairTile:
+class PairTile(PlainTile):
     """acc[row, part] += x[row] · weight[panel + part], two inputs at a time."""
 
     llvm_source = ADD_PAIRS
-
-    def __init__(
-        self, matrix: WeightFormat, arch: str, x: Buffer, numbers: Buffer, weight: Buffer
-    ) -> None:
-        self.depth = matrix.in_features
-        self.x = x
-        self.weight = weight
 
     @staticmethod
     def rounding(matrix: WeightFormat) -> ToBfloat16:

@@ -5,6 +5,7 @@ import math
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
+from tir_kernels.cpu.inputs import ToBfloat16
 from tir_kernels.cpu.vectors import cast, lanes, multiply_tile, prefetch, reinterpret
 from tir_kernels.formats import WeightFormat
 from tir_kernels.formats.float8 import BLOCK_INPUTS, HALF_FACTOR, HALF_MASK, VALUE_UNITS
@@ -25,8 +26,9 @@ class PlainTile:
         self.weight = weight
 
     @staticmethod
-    def rounding(matrix: WeightFormat) -> None:
+    def rounding(matrix: WeightFormat) -> ToBfloat16 | None:
         """The rows stay float32."""
+        return None
 
     def _load(self, panel: Expr, k: Expr) -> Expr:
         T.evaluate(prefetch(self.weight.ptr_to([panel, k + PREFETCH_STEPS, 0])))

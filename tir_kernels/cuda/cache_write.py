@@ -11,15 +11,17 @@ from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, OFFSET
 
 
-def rope_and_write(heads: HeadsSpec) -> PrimFunc:
+def rope_and_write(heads: HeadsSpec, in_dtype: str | None = None) -> PrimFunc:
     """Stores rotated keys and plain values, and gives the rotated queries.
 
     A block takes one head of 16 tokens, which in a prefill is one contiguous stretch of the cache.
-    A thread takes 16 bytes from each half of a head.
+    A thread takes 8 values from each half of a head. By default they have the cache's dtype.
     """
     spec = heads.attention
     layout = spec.layout
     dtype = layout.dtype
+    in_dtype = in_dtype or dtype
+    lanes = 4 if in_dtype == "float32" else CHUNK  # in a load
     dim = spec.head_dim
     half = dim // 2
     norm_eps = heads.norm_eps
@@ -39,7 +41,7 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
         q_: T.handle,
     ) -> None:
         tokens, layers, blocks = T.int64(), T.int64(), T.int64()
-        qkv = T.match_buffer(qkv_, (tokens, heads.width), dtype)
+        qkv = T.match_buffer(qkv_, (tokens, heads.width), in_dtype)
         norms = T.match_buffer(norms_, (heads.norms_width,), "float32")
         rotations = T.match_buffer(rotations_, (tokens, dim), "float32")
         places = T.match_buffer(places_, (tokens, 3), "int32")
@@ -53,12 +55,15 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
         token: T.let = T.int64(task // all_heads * RUN + thread // row_threads)
         head: T.let = task % all_heads
         first: T.let = thread % row_threads * CHUNK
-        x = T.alloc_local((2, CHUNK), dtype)
+        x = T.alloc_local((2, CHUNK), in_dtype)
+        result = T.alloc_local((2, CHUNK), dtype)
         angles = T.alloc_local((2, CHUNK), "float32")
         if token < tokens:
             for side in T.unroll(2):
-                for i in T.vectorized(CHUNK):
-                    x[side, i] = qkv[token, head * dim + side * half + first + i]
+                for part in T.unroll(CHUNK // lanes):
+                    for i in T.vectorized(lanes):
+                        column = T.meta_var(part * lanes + i)
+                        x[side, column] = qkv[token, head * dim + side * half + first + column]
         scale: T.float32 = 0.0
         if norm_eps is not None:
             squares = T.alloc_shared((RUN * row_threads,), "float32")
@@ -91,18 +96,19 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
                         low *= scale * norms[weights]
                         high *= scale * norms[weights + half]
                     rotated = T.meta_var(rotate(low, high, angles[0, i], angles[1, i]))
-                    x[0, i] = T.cast(rotated[0], dtype)
-                    x[1, i] = T.cast(rotated[1], dtype)
-            elif heads.normalizes_values:
+                    result[0, i] = T.cast(rotated[0], dtype)
+                    result[1, i] = T.cast(rotated[1], dtype)
+            else:
                 for i in T.unroll(2 * CHUNK):
-                    x[i // CHUNK, i % CHUNK] = T.cast(
-                        T.float32(x[i // CHUNK, i % CHUNK]) * scale, dtype
+                    value = T.meta_var(x[i // CHUNK, i % CHUNK])
+                    result[i // CHUNK, i % CHUNK] = T.cast(
+                        T.float32(value) * scale if heads.normalizes_values else value, dtype
                     )
             for side in T.unroll(2):
                 start = T.meta_var(side * half + first)
                 if head < first_key:
                     for i in T.vectorized(CHUNK):
-                        q[token, head * dim + start + i] = x[side, i]
+                        q[token, head * dim + start + i] = result[side, i]
                 elif heads.has_keys:
                     if block >= 0:
                         slab = T.meta_var(layout.slab(layer))
@@ -114,11 +120,11 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
                         if layout.fp8:
                             for i in T.unroll(CHUNK):
                                 cache[slab, block, index + 2 * i] = to_cache(
-                                    layout, T.float32(x[side, i])
+                                    layout, T.float32(result[side, i])
                                 )
                         else:
                             for i in T.vectorized(CHUNK):
-                                cache[slab, block, index // CHUNK * CHUNK + i] = x[side, i]
+                                cache[slab, block, index // CHUNK * CHUNK + i] = result[side, i]
 
     return with_optional(
         rope_and_write,

@@ -91,14 +91,16 @@ class CudaTuning(Tuning):
             for (low, high), rows in zip(bounds, heights, strict=True)
         ]
 
-    def wgmma_tiles(self, matrix: WeightFormat, epilogue: str) -> list[tuple[range, WgmmaTile]]:
+    def wgmma_tiles(
+        self, matrix: WeightFormat, epilogue: str, allows_cublas: bool = True
+    ) -> list[tuple[range, WgmmaTile]]:
         """For the row counts after `few_row_limit`. cuBLAS takes any that are left.
 
         cuBLAS is faster for the most rows, unless that costs a gate's kernel or FP8's speed.
         """
         if not self.has_wgmma:
             return []
-        if epilogue == "gate" or isinstance(matrix, CudaFloat8Rows):
+        if epilogue == "gate" or isinstance(matrix, CudaFloat8Rows) or not allows_cublas:
             most = ANY_ROWS - 1
         else:
             most = MAX_WIDENED_ROWS if matrix.bits else MAX_PLAIN_ROWS
@@ -137,12 +139,9 @@ class CudaTuning(Tuning):
         if tile.rows == 256:
             tile = replace(tile, cluster=2)
         elif tile.widens(matrix) and (tile.warpgroups == 1 or tile.rows == 64):
-            shared = replace(tile, blocks=2)
-            tile = (
-                shared
-                if shared.shared_bytes(matrix, epilogue) <= self.shared_bytes(shared.blocks)
-                else tile
-            )
+            paired = replace(tile, blocks=2)
+            if paired.shared_bytes(matrix, epilogue) <= self.shared_bytes(paired.blocks):
+                tile = paired
         return self.with_most_stages(matrix, tile, epilogue)
 
     def with_most_stages(self, matrix: WeightFormat, tile: WgmmaTile, epilogue: str) -> WgmmaTile:

@@ -85,10 +85,17 @@ def _codes(matrix: Codes, word: Expr, high_word: Expr, chunk: Index, pair: Index
 
 
 def _e2m1(dtype: str, word: Expr, pair: Index) -> Expr:
-    """The exponent goes to the low end of the wider one, and a product makes up for its bias."""
+    """The exponent goes to the low end of the wider one, and a product makes up for its bias.
+
+    Two pairs move together, where they lie far enough apart, unless each lane has its own pair.
+    """
     room = _MANTISSA[dtype]
-    at_top = T.Bind(word << T.uint32(12 - 4 * pair))
-    bits = _keep(at_top >> T.uint32(13 - room), 7 << room - 1, at_top & ptx.twice(SIGN))
+    apart = 2 if dtype == "float16" else 1
+    upper = pair | apart if isinstance(pair, int) else pair
+    at_top = T.Bind(word << T.uint32(12 - 4 * upper))
+    signs = ptx.twice(SIGN | SIGN >> 4 * apart)
+    both = ptx.compute("lop3.b32", "uint32", at_top, at_top >> T.uint32(13 - room), signs, SELECT)
+    bits = T.Bind(both << T.uint32(4 * (upper - pair)) & ptx.twice(SIGN | 7 << room - 1))
     return ptx.multiply_add_pairs(dtype, bits, ptx.twice(_LARGEST_POWER[dtype]))
 
 

@@ -76,8 +76,8 @@ class Event:
 
 
 class Graph:
-    """What `work` launches on `stream`, to be replayed. It must have run before, to fill TVM's
-    pool, since nothing can be allocated during capture.
+    """What `work` launches on `stream`, to be replayed. It must have run before, to load its
+    kernels and set up cuBLAS.
 
     A graph keeps the addresses of TVM's pooled temporaries. Other calls on the same stream may
     borrow them between replays, but must not keep one: a pooled result is valid only until then.
@@ -85,7 +85,8 @@ class Graph:
 
     def __init__(self, stream: Stream, work: Callable[[], Any]) -> None:
         self.stream = stream
-        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        # This mode lets the pool grow, as it must if a debugger holds on to an earlier result.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         call(driver.cuStreamBeginCapture, stream.handle, mode)
         try:
             self.result = work()
