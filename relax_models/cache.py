@@ -27,7 +27,7 @@ class CachePlan:
     num_slabs: int
     slab_elements: int
     windows: tuple[int | None, ...]  # of each group, widest first
-    places: tuple[Place, ...]  # of each layer
+    places: dict[int, Place]  # of each attention layer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +83,7 @@ def plan_groups(spec: ModelSpec, block_size: int) -> CachePlan:
 def _kinds(spec: ModelSpec, block_size: int) -> tuple[list[_Kind], int]:
     """Those with the widest window come first. Also gives the elements in a slab's block."""
     layers: dict[tuple[int | None, int, int], list[int]] = {}
-    for index, layer in enumerate(spec.layers):
-        mixer = layer.mixer
+    for index, mixer in spec.attention_layers.items():
         if mixer.kv_from is None:
             layers.setdefault((mixer.window, mixer.num_kv_heads, mixer.head_dim), []).append(index)
     widest = max(kv_heads * head_dim for _, kv_heads, head_dim in layers)
@@ -107,6 +106,8 @@ def _choose_num_slabs(kinds: list[_Kind]) -> int:
     return min(range(1, max(kind.num_slabs for kind in kinds) + 1), key=cost)
 
 
-def _with_shared_layers(spec: ModelSpec, places: dict[int, Place]) -> tuple[Place, ...]:
-    owners = [layer.mixer.kv_from for layer in spec.layers]
-    return tuple(places[index if owner is None else owner] for index, owner in enumerate(owners))
+def _with_shared_layers(spec: ModelSpec, places: dict[int, Place]) -> dict[int, Place]:
+    return {
+        index: places[index if mixer.kv_from is None else mixer.kv_from]
+        for index, mixer in spec.attention_layers.items()
+    }

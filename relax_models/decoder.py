@@ -22,11 +22,21 @@ from relax_models.ops.stages import (
     RopeAndWrite,
     Scale,
     ScaleByPosition,
+    ScaleBySigmoid,
     SoftCap,
     Stage,
 )
-from relax_models.ops.values import AttentionPlan, ExpertLayer, JoinedLinear, Linear, Norm, Normed
-from relax_models.spec import Attention, Experts, ModelSpec
+from relax_models.ops.values import (
+    AttentionPlan,
+    DeltaNetLayer,
+    ExpertLayer,
+    JoinedLinear,
+    Linear,
+    Norm,
+    Normed,
+    States,
+)
+from relax_models.spec import Attention, DeltaNet, Experts, ModelSpec
 from relax_models.weights import ORDER, PART, WeightSpec
 from tir_kernels.layout import AttentionSpec, HeadsSpec
 from tir_kernels.lora import LowRank
@@ -61,6 +71,7 @@ class Step:
     pages: Sequence[Pages]  # for each group of that plan
     weights: Var  # a tuple, in the order of the weight plan
     adapters: Adapters | None = None
+    states: States | None = None
 
 
 class Decoder:
@@ -72,7 +83,7 @@ class Decoder:
         spec: ModelSpec,
         *,
         weight_plan: Sequence[WeightSpec],
-        attention_specs: Sequence[AttentionSpec],
+        attention_specs: dict[int, AttentionSpec],
         step: Step,
         planner: Planner,
     ) -> None:
@@ -81,21 +92,19 @@ class Decoder:
         self.step = step
         self.adapters = step.adapters  # of the rows that are left
         self.adapters_plan = self._plan_adapters()
-        self.attention_specs = attention_specs  # of each layer
+        self.attention_specs = attention_specs  # of each attention layer
         self.weight_plan = {weight.name: (i, weight) for i, weight in enumerate(weight_plan)}
         self.plans: dict[AttentionSpec, AttentionPlan] = {}
-        for kind, place in zip(attention_specs, step.cache_plan.places, strict=True):
+        for index, kind in attention_specs.items():
             if kind not in self.plans:  # groups with one window have the same lengths
-                self.plans[kind] = planner(kind, step.pages[place.group].seq_lens)
-        mixers = {(layer.mixer.rope, layer.mixer.head_dim): layer.mixer for layer in spec.layers}
+                group = step.cache_plan.places[index].group
+                self.plans[kind] = planner(kind, step.pages[group].seq_lens)
+        first_plan = next(iter(self.plans.values()))
+        self.last_rows = first_plan.last_rows  # [seqs]: the row of each sequence's last token
+        mixers = {(mixer.rope, mixer.head_dim): mixer for mixer in spec.attention_layers.values()}
         self.rotations = {key: self._rotations(mixer) for key, mixer in mixers.items()}
-        block_size = attention_specs[0].layout.block_size
+        block_size = first_plan.spec.layout.block_size
         self.places = [ops.locate_slots(pages.slot_mapping, block_size) for pages in step.pages]
-
-    @property
-    def last_rows(self) -> Var:
-        """`[seqs]`: the row of each sequence's last token."""
-        return self.plans[self.attention_specs[0]].last_rows
 
     def logits(self, rows: Var | None = None) -> Var:
         """`[tokens, vocabulary]`, or only of the tokens in `rows`."""
@@ -104,8 +113,11 @@ class Decoder:
         residual = ops.embed(self.step.token_ids, self._linear("embedding"), spec.embedding_scale)
         per_layer = self._per_layer_inputs(residual)  # [tokens, layers × width], or None
         normed = ops.rms_norm(residual, self._norm("layers.0.attention_norm"))
-        for index in range(len(spec.layers)):
-            attended = self._attend(index, normed)
+        for index, layer in enumerate(spec.layers):
+            if isinstance(layer.mixer, Attention):
+                attended = self._attend(index, layer.mixer, normed)
+            else:
+                attended = self._recur(index, layer.mixer, normed)
             if rows is not None and index + 1 == len(spec.layers):
                 # The other tokens' work ends with the cache.
                 if self.adapters:
@@ -122,13 +134,13 @@ class Decoder:
         head = self._linear("embedding" if spec.tie_embeddings else "head")
         return ops.linear(normed, replace(head, is_head=True), stages)
 
-    def _attend(self, index: int, normed: Normed) -> Var:
+    def _attend(self, index: int, mixer: Attention, normed: Normed) -> Var:
         """`[tokens, heads × head_dim]`"""
-        mixer = self.spec.layers[index].mixer
         kind = self.attention_specs[index]
         place = self.step.cache_plan.places[index]
         heads = HeadsSpec(
-            attention=replace(kind, window=None, scale=None),  # so that more layers share a kernel
+            # So that more layers share a kernel.
+            attention=replace(kind, window=None, scale=None, has_sinks=False),
             norm_eps=self.spec.norm_eps if mixer.qk_norm else None,
             normalizes_values=mixer.value_norm,
             has_keys=mixer.kv_from is None,
@@ -149,13 +161,38 @@ class Decoder:
                 )
             )
         q = self._project(normed, f"layers.{index}.qkv", stages)
-        return self.ops.attention(
+        attended = self.ops.attention(
             q,
             self.plans[kind],
             block_tables=self.step.pages[place.group].block_tables,
             cache=self.step.kv_cache,
             layer=place.layer,
+            sinks=self._optional(f"layers.{index}.sinks"),
         )
+        if not mixer.output_gate:
+            return attended
+        gate = GateColumns(activation="sigmoid", ups=attended, part=0)
+        return self._project(normed, f"layers.{index}.out_gate", [gate])
+
+    def _recur(self, index: int, mixer: DeltaNet, normed: Normed) -> Var:
+        """`[tokens, value heads × value_dim]`"""
+        assert self.step.states
+        name = f"layers.{index}"
+        layer = DeltaNetLayer(
+            spec=mixer.kernel_spec,
+            taps=self._weight(f"{name}.conv_taps"),
+            rates=self._weight(f"{name}.decay_rates"),
+        )
+        recalled = self.ops.delta_net(
+            self._project(normed, f"{name}.qkv", []),
+            layer,
+            step=next(iter(self.plans.values())),
+            states=self.step.states,
+            start=sum(self.spec.state_sizes[:index]),
+        )
+        recalled = self.ops.apply(recalled, [RmsNorm(self._norm(f"{name}.head_norm"))])
+        gate = GateColumns(activation="silu", ups=recalled, part=0)
+        return self._project(normed, f"{name}.out_gate", [gate])
 
     def _finish_layer(
         self, index: int, residual: Var, attended: Var, per_layer: Var | None
@@ -190,7 +227,13 @@ class Decoder:
         layer = self.spec.layers[index]
         name = f"layers.{index}"
         if isinstance(layer.feed_forward, Experts):
-            return ops.apply(self._mix_experts(name, layer.feed_forward, x, routed_by=x), stages)
+            mixed = self._mix_experts(name, layer.feed_forward, x, routed_by=x)
+            if not layer.feed_forward.shared_width:
+                return ops.apply(mixed, stages)
+            share = ScaleBySigmoid(ops.linear(x, self._linear(f"{name}.shared_router")))
+            gated = self._project(x, f"{name}.gate_up", [Gate(layer.feed_forward.activation)])
+            shared = self._project(gated, f"{name}.down", [share])
+            return ops.apply(shared, [AddTo(mixed), *stages])
         gated = self._project(x, f"{name}.gate_up", [Gate(layer.feed_forward.activation)])
         if layer.side_experts is None:
             return self._project(gated, f"{name}.down", stages)

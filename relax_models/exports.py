@@ -15,7 +15,7 @@ from relax_models.decoder import Adapters, Decoder, Pages, Planner, Step
 from relax_models.engine_functions import add_engine_functions
 from relax_models.lora import AdapterLayout
 from relax_models.ops import Ops
-from relax_models.ops.values import Size, sizes, tensor
+from relax_models.ops.values import Size, States, sizes, tensor
 from relax_models.spec import ModelSpec
 from relax_models.weights import WeightSpec
 from tir_kernels.layout import BLOCK_SIZES
@@ -42,21 +42,24 @@ class Exporter:
         self.adapter_layout = AdapterLayout(weight_plan, spec.lora_rank, ops.backend)
         self.one_table = cache.plan_one_table(spec, BLOCK_SIZES[cache_type])
         self.groups = cache.plan_groups(spec, BLOCK_SIZES[cache_type])
-        self.attention_specs = [
-            ops.backend.attention_spec(
-                num_heads=layer.mixer.num_heads,
-                num_kv_heads=layer.mixer.num_kv_heads,
-                head_dim=layer.mixer.head_dim,
-                cache_type=cache_type,
-                dtype=ops.dtype,
-                fp8=fp8,
-                window=layer.mixer.window,
-                scale=layer.mixer.scale,
-                slab_elements=self.one_table.slab_elements,
+        self.attention_specs = {
+            index: replace(
+                ops.backend.attention_spec(
+                    num_heads=mixer.num_heads,
+                    num_kv_heads=mixer.num_kv_heads,
+                    head_dim=mixer.head_dim,
+                    cache_type=cache_type,
+                    dtype=ops.dtype,
+                    fp8=fp8,
+                    window=mixer.window,
+                    scale=mixer.scale,
+                    slab_elements=self.one_table.slab_elements,
+                ),
+                has_sinks=mixer.has_sinks,
             )
-            for layer in spec.layers
-        ]
-        layouts = (kind.layout for kind in self.attention_specs)
+            for index, mixer in spec.attention_layers.items()
+        }
+        layouts = (kind.layout for kind in self.attention_specs.values())
         self.layout = max(layouts, key=lambda layout: layout.layer_elements)
 
     def export(self) -> IRModule:
@@ -112,6 +115,14 @@ class Exporter:
                 slots=tensor("adapter_slots", [tokens]),
                 values=tensor("adapters", sizes("slots", "elements"), self.ops.dtype),
             )
+        states = None
+        if elements := sum(self.spec.state_sizes):
+            states = States(
+                values=tensor("states", [*sizes("state_slots"), elements], "float32"),
+                reads=tensor("state_reads", [seqs]),
+                writes=tensor("state_writes", [tokens]),
+                slot_mapping=pages[0].slot_mapping,
+            )
         return Step(
             token_ids=input_ids,
             positions=tensor("positions", [tokens]),
@@ -120,6 +131,7 @@ class Exporter:
             pages=pages,
             weights=Var("weights", relax.TupleType(types)),
             adapters=adapters,
+            states=states,
         )
 
     @staticmethod
@@ -132,6 +144,7 @@ class Exporter:
             *(pages.slot_mapping for pages in step.pages),
             *(pages.block_tables for pages in step.pages),
             *extra,
+            *([step.states.values, step.states.reads, step.states.writes] if step.states else []),
             *([step.adapters.slots, step.adapters.values] if step.adapters else []),
             step.weights,
         ]

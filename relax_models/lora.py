@@ -13,7 +13,7 @@ from tir_kernels.backend import Backend
 from tir_kernels.formats.quantized import Array, as_floats
 from tir_kernels.lora import RANK_STEP
 
-_ADAPTED = re.compile(r"(layers\.\d+\.(?:qkv|out|gate_up|down))(?:_part\d+)?")
+_ADAPTED = re.compile(r"(layers\.\d+\.(?:qkv|out|out_gate|gate_up|down))(?:_part\d+)?")
 
 
 @dataclass(frozen=True, kw_only=True)

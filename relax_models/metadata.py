@@ -7,7 +7,7 @@ import numpy as np
 from tvm import IRModule, relax
 
 from relax_models.cache import CachePlan
-from relax_models.spec import LayerSpec, Mlp, ModelSpec
+from relax_models.spec import DeltaNet, LayerSpec, Mlp, ModelSpec
 from relax_models.weights import WeightSpec
 from tir_kernels import sampler_row
 from tir_kernels.layout import MAX_DECODE_QUERIES, CacheLayout
@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 
 def of_model(spec: ModelSpec, weight_plan: Sequence[WeightSpec]) -> Fields:
     """Where layers differ, the flat keys describe the first, and `spec` has them all."""
-    mixer = spec.layers[0].mixer
+    mixer = spec.first_attention
     mlp = spec.layers[0].feed_forward
     return {
         "spec": spec.to_json(),
@@ -32,7 +32,8 @@ def of_model(spec: ModelSpec, weight_plan: Sequence[WeightSpec]) -> Fields:
         "max_seq_len": spec.max_seq_len,
         "rms_norm_eps": spec.norm_eps,
         "tie_embeddings": spec.tie_embeddings,
-        "windows": [layer.mixer.window for layer in spec.layers],
+        "windows": [getattr(layer.mixer, "window", None) for layer in spec.layers],
+        "state_elements": sum(spec.state_sizes),
         "sliding_window": spec.sliding_window,
         "rope_theta": mixer.rope.theta if mixer.rope else None,
         "rope_type": mixer.rope.kind if mixer.rope else None,
@@ -88,7 +89,10 @@ def of_engine(module: IRModule, spec: ModelSpec, groups: CachePlan) -> Fields:
 def _activations(spec: ModelSpec, layer: LayerSpec) -> int:
     """The widths of the rows that a layer makes, from which a step's memory is estimated."""
     mixer = layer.mixer
-    heads = (mixer.num_heads + mixer.num_kv_heads) * mixer.head_dim
+    if isinstance(mixer, DeltaNet):  # whose rows are float32
+        heads = 2 * (mixer.kernel_spec.conv_width + mixer.kernel_spec.value_width)
+    else:
+        heads = (mixer.num_heads * (1 + mixer.output_gate) + mixer.num_kv_heads) * mixer.head_dim
     extra = spec.per_layer_embeddings
     per_layer = len(spec.layers) * extra.width if extra else 0
     experts = layer.experts

@@ -121,4 +121,37 @@ class RotaryHalves(_Function, frozen=True, kw_only=True, tag="rotary_halves"):
         yield rows[np.arange(len(rows)).reshape(-1, self.head_dim)[:, order].ravel()]
 
 
-Source = Tensor | Levels | ColumnOrder | Ones | Scaled | Slice | Offset | RotaryHalves
+class HeadHalves(_Function, frozen=True, kw_only=True, tag="head_halves"):
+    """The first or the second `head_dim` rows of each head, where it has twice as many."""
+
+    head_dim: int
+    half: int
+
+    @property
+    def num_rows(self) -> int:
+        return self.source.num_rows // 2
+
+    def read(self, reader: Reader) -> Iterator[Rows]:
+        rows = join_rows(list(self.source.read(reader)))
+        yield rows[np.arange(len(rows)).reshape(-1, 2, self.head_dim)[:, self.half].ravel()]
+
+
+class Taps(_Function, frozen=True, kw_only=True, tag="taps"):
+    """A convolution's weights, `[channels, 1, taps]`, as a vector of `[taps, channels]`."""
+
+    def read(self, reader: Reader) -> Iterator[Rows]:
+        yield as_floats(join_rows(list(self.source.read(reader)))).T.ravel()
+
+
+Source = (
+    Tensor
+    | Levels
+    | ColumnOrder
+    | Ones
+    | Scaled
+    | Slice
+    | Offset
+    | RotaryHalves
+    | HeadHalves
+    | Taps
+)

@@ -49,7 +49,7 @@ class Arguments:
 
 def layer_shape(shape: str, scheme: str) -> LayerShape:
     spec = read_spec(SHAPES[shape])
-    mixer, mlp, hidden = spec.layers[0].mixer, spec.layers[0].feed_forward.width, spec.hidden_size
+    mixer, mlp, hidden = spec.first_attention, spec.layers[0].feed_forward.width, spec.hidden_size
     attention = CUDA.attention_spec(
         num_heads=mixer.num_heads,
         num_kv_heads=mixer.num_kv_heads,

@@ -77,6 +77,8 @@ class RandomModel:
             if "k_norm" in name and model.config.model_type.startswith("gemma4"):
                 # Its scores have no other scale, and a one-hot softmax amplifies any rounding.
                 values *= len(values) ** -0.5
+            if name.endswith("A_log"):  # so that some heads remember hundreds of tokens
+                values.uniform_(-6, 0)
             weight.data = values.bfloat16().float()
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):

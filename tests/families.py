@@ -2,7 +2,7 @@
 
 from tests.checkpoints import MISTRAL, RandomModel
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 DYNAMIC = {"rope_type": "dynamic", "factor": 4.0}
@@ -189,6 +189,60 @@ GEMMA4_MOE = RandomModel(
         "moe_intermediate_size": 16,
     },
 )
+GPT_OSS = RandomModel(
+    "gpt-oss",
+    COMMON
+    | {
+        "model_type": "gpt_oss",
+        "head_dim": 64,
+        "sliding_window": 20,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "swiglu_limit": 1.5,
+        "rope_parameters": YARN | {"rope_theta": 3e4, "truncate": False},
+    },
+)
+_QWEN3_5 = COMMON | {
+    "num_hidden_layers": 4,
+    "layer_types": [RECURRENT, FULL, RECURRENT, RECURRENT],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 3e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5 = RandomModel(
+    "qwen3.5",
+    _QWEN3_5
+    | {
+        "model_type": "qwen3_5_text",
+        "attention_bias": True,
+        "linear_conv_kernel_dim": 3,
+        "tie_word_embeddings": True,
+    },
+)
+# Its recurrent heads have the size of the real ones.
+QWEN3_5_MOE = RandomModel(
+    "qwen3.5-moe",
+    _QWEN3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 40,
+    },
+)
 # One layer of each type, as wide as Gemma-4-31B's.
 GEMMA4_31B_LAYERS = RandomModel(
     "gemma4-31b-layers",
@@ -213,3 +267,4 @@ GEMMA4_31B_LAYERS = RandomModel(
 LIKE_LLAMA = [LLAMA_BIASES, MISTRAL, QWEN2, QWEN3, MINISTRAL3]
 OTHERS = [SMOLLM3, GRANITE, PHI3, GEMMA3, GEMMA4_SHARED, GEMMA4_WIDE]
 WITH_EXPERTS = [MIXTRAL, QWEN3_MOE, GRANITEMOE, GEMMA4_MOE]
+HYBRIDS = [QWEN3_5, QWEN3_5_MOE]

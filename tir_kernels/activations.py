@@ -27,4 +27,33 @@ def gelu_tanh(x: Expr, arithmetic: Arithmetic) -> Expr:
     return arithmetic.divide(x, 1.0 + arithmetic.exp(minus_2u))
 
 
-ACTIVATIONS: dict[str, Callable[[Expr, Arithmetic], Expr]] = {"silu": silu, "gelu_tanh": gelu_tanh}
+def sigmoid(x: Expr, arithmetic: Arithmetic) -> Expr:
+    return 1.0 / (1.0 + arithmetic.exp(-x))
+
+
+ACTIVATIONS: dict[str, Callable[[Expr, Arithmetic], Expr]] = {
+    "silu": silu,
+    "gelu_tanh": gelu_tanh,
+    "sigmoid": sigmoid,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClampedSwiglu:
+    """gate × sigmoid(alpha × gate) × (up + 1), with gate ≤ limit and |up| ≤ limit."""
+
+    alpha: float
+    limit: float
+
+
+Gating = str | ClampedSwiglu  # a name stands for that activation of the gate, times up
+
+
+def gated(gating: Gating, gate: Expr, up: Expr, arithmetic: Arithmetic) -> Expr:
+    if isinstance(gating, str):
+        return ACTIVATIONS[gating](gate, arithmetic) * up
+    from tvm import tirx  # planning weights needs no compiler
+
+    gate = tirx.min(gate, gating.limit)
+    up = tirx.max(tirx.min(up, gating.limit), -gating.limit)
+    return arithmetic.divide(gate, 1.0 + arithmetic.exp(-gating.alpha * gate)) * (up + 1.0)

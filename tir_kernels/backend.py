@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from tir_kernels.formats import WeightFormat
-from tir_kernels.layout import BLOCK_SIZES, AttentionSpec, CacheLayout
+from tir_kernels.layout import BLOCK_SIZES, AttentionSpec, CacheLayout, DeltaNetSpec
 from tir_kernels.tuning import Tuning
 
 MAX_HEAD_DIM = 512
 EXPERT_STEP = 32  # rows: no tile of a matrix may reach into the next expert's
+MAX_KEY_DIM, MAX_CONV_TAPS = 256, 16  # of a Gated DeltaNet
 MAX_GROUP = 64
 MAX_GROUP_WIDTH = 2**14  # the queries of a group are held at once
 
@@ -104,6 +105,14 @@ class Backend(ABC):
             raise ValueError(
                 f"num_attention_heads ({num_heads}) must be num_key_value_heads ({num_kv_heads}) "
                 f"times a whole number up to {max_group}."
+            )
+
+    def check_delta_net(self, spec: DeltaNetSpec) -> None:
+        """Raises ValueError if a worker cannot hold its part of a state."""
+        if spec.key_dim > MAX_KEY_DIM or spec.conv_taps > MAX_CONV_TAPS:
+            raise ValueError(
+                f"linear_key_head_dim ({spec.key_dim}) can be at most {MAX_KEY_DIM}, and "
+                f"linear_conv_kernel_dim ({spec.conv_taps}) at most {MAX_CONV_TAPS}."
             )
 
     def check_experts(self, *, hidden_size: int, width: int) -> None:

@@ -87,6 +87,7 @@ class AttentionSpec:
     window: int | None = None  # a query sees this many keys, its own included
     scale: float | None = None  # of q·k; by default 1 / √head_dim
     value_slices: int = 1  # tasks that each compute all of a head's scores and some of its values
+    has_sinks: bool = False  # each head's softmax has one more score, whose value is 0
 
     @property
     def num_kv_heads(self) -> int:
@@ -142,3 +143,44 @@ class HeadsSpec:
     def norms_width(self) -> int:
         """The queries' weights, and then the keys'."""
         return self.attention.head_dim * (2 if self.has_keys else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetSpec:
+    """A Gated DeltaNet layer.
+
+    A token's projection is its queries, keys and values, and then two numbers for each value head.
+    The state is the convolution's latest inputs, `[conv_taps - 1, conv_width]`, and then the
+    memory, `[num_value_heads, key_dim, value_dim]`.
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+    activation: str
+
+    @property
+    def key_width(self) -> int:
+        return self.num_key_heads * self.key_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def conv_width(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def projected_width(self) -> int:
+        return self.conv_width + 2 * self.num_value_heads
+
+    @property
+    def history_elements(self) -> int:
+        return (self.conv_taps - 1) * self.conv_width
+
+    @property
+    def state_elements(self) -> int:
+        return self.history_elements + self.key_dim * self.value_width

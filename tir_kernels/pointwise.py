@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tvm import te, tirx
 from tvm.tirx import Expr, PrimFunc
 
-from tir_kernels.activations import ACTIVATIONS, Arithmetic
+from tir_kernels.activations import ACTIVATIONS, Arithmetic, sigmoid
 from tir_kernels.backend import Backend
 from tir_kernels.schedule import size, spread
 
@@ -94,16 +94,24 @@ def gate(rows: Rows, activation: str) -> PrimFunc:
     return rows.map([x], element, width=half)
 
 
-def gate_columns(rows: Rows, activation: str, ups_width: int, dtype: str) -> PrimFunc:
+def gate_columns(rows: Rows, activation: str, like_ups: Rows, dtype: str) -> PrimFunc:
     """activation(x) × part number `part` of the columns of `ups`."""
     x = rows.placeholder()
-    ups = te.placeholder((x.shape[0], ups_width), "float32", name="ups")
+    ups = te.placeholder((x.shape[0], like_ups.width), like_ups.dtype, name="ups")
     part = size("part")
 
     def element(value: Expr, token: Expr, i: Expr) -> Expr:
-        return ACTIVATIONS[activation](value, EXACT) * ups[token, part * rows.width + i]
+        up = ups[token, part * rows.width + i].astype("float32")
+        return ACTIVATIONS[activation](value, EXACT) * up
 
     return rows.map([x, ups, part], element, dtype=dtype)
+
+
+def scale_by_sigmoid(rows: Rows) -> PrimFunc:
+    """Of a score for each row."""
+    x = rows.placeholder()
+    scores = te.placeholder((x.shape[0], 1), "float32", name="scores")
+    return rows.map([x, scores], lambda value, token, _: value * sigmoid(scores[token, 0], EXACT))
 
 
 def sum_squares(rows: Rows, norm_width: int) -> PrimFunc:

@@ -13,7 +13,7 @@ from mlc_paged.options import DEFAULT_CACHE_TYPE, BuildOptions
 from mlc_paged.precision import E4M3, KEPT, MIXED, PLAIN, VAGUE_NAMES, Precision
 from relax_models.planner import plan_weights
 from relax_models.rope import TRAINED_LENGTH
-from relax_models.spec import ModelSpec
+from relax_models.spec import DeltaNet, ModelSpec
 from relax_models.storage import Storage
 from relax_models.weights import WeightSpec
 from tir_kernels.backend import Backend
@@ -85,6 +85,9 @@ def check_fit(spec: ModelSpec, backend: Backend, dtype: str) -> None:
     for experts in filter(None, {layer.experts for layer in spec.layers}):
         backend.check_experts(hidden_size=spec.hidden_size, width=experts.width)
     for mixer in {layer.mixer for layer in spec.layers}:
+        if isinstance(mixer, DeltaNet):
+            backend.check_delta_net(mixer.kernel_spec)
+    for mixer in set(spec.attention_layers.values()):
         backend.check_heads(
             num_heads=mixer.num_heads, num_kv_heads=mixer.num_kv_heads, head_dim=mixer.head_dim
         )
@@ -151,7 +154,7 @@ def _kept_storage(checkpoint: Checkpoint) -> dict[str, Storage]:
 def _explain_choices(checkpoint: Checkpoint, spec: ModelSpec) -> None:
     if checkpoint.is_multimodal:
         log.info("Only this checkpoint's text model is built, so it takes no images or audio.")
-    rope = spec.layers[0].mixer.rope
+    rope = spec.first_attention.rope
     if rope and rope.takes_long_factors(spec.max_seq_len):
         log.info(
             "Every sequence takes longrope's long factors. For the short ones, build with "

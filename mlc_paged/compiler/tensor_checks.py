@@ -64,4 +64,5 @@ def _is_spare(name: str, tensor: StoredTensor) -> bool:
     """Checkpoints store a copy of a tied head, RoPE's frequencies, or AutoGPTQ's biases of 0."""
     if name.endswith("_proj.bias") and tensor.shape:
         return not any(as_floats(rows).any() for rows in tensor.read_rows())
-    return name == HEAD or name.endswith("rotary_emb.inv_freq")
+    is_for_drafts = name.startswith("mtp.")  # a head that predicts further tokens
+    return is_for_drafts or name == HEAD or name.endswith("rotary_emb.inv_freq")

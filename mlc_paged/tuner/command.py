@@ -77,12 +77,12 @@ def _layer_shapes(args: Arguments, backend: Backend) -> list[LayerShape]:
     plan = plan_weights(spec, names, backend=backend, dtype=dtype, scheme=precision.scheme)
     matrices = {weight.name: weight.matrix for weight in plan if weight.matrix}
     shapes = []
-    for index, layer in enumerate(spec.layers):
-        if layer.mixer.kv_from is None:
+    for index, mixer in spec.attention_layers.items():
+        if mixer.kv_from is None:
             attention = backend.attention_spec(
-                num_heads=layer.mixer.num_heads,
-                num_kv_heads=layer.mixer.num_kv_heads,
-                head_dim=layer.mixer.head_dim,
+                num_heads=mixer.num_heads,
+                num_kv_heads=mixer.num_kv_heads,
+                head_dim=mixer.head_dim,
                 cache_type=args.paged_kv_cache_type,
                 dtype=dtype,
                 fp8=args.kv_cache_dtype == "fp8",

@@ -9,7 +9,7 @@ from relax_models.spec import Attention, Experts, LayerSpec, Mlp, ModelSpec
 MAX_SIZE = 2**31 - 1
 MAX_LAYERS = MAX_EXPERTS = 1024
 MAX_NUMBER = 1e30
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 # transformers' names, and ours.
 _ACTIVATIONS = {
@@ -78,13 +78,13 @@ class Config:
             return self.size("head_dim")
         return max(self.size("hidden_size") // self.size("num_attention_heads"), 1)
 
-    def layer_types(self) -> list[str]:
+    def layer_types(self, other: str = SLIDING) -> list[str]:
+        """`other` is the family's type besides full attention."""
         default = FULL if self.get("sliding_window") is None else SLIDING
         types = self.get("layer_types") or [default] * self.num_layers
-        if len(types) != self.num_layers or not set(types) <= {FULL, SLIDING}:
+        if len(types) != self.num_layers or not set(types) <= {FULL, other}:
             raise ConfigError(
-                f"layer_types must name {FULL} or {SLIDING} for each of the {self.num_layers} "
-                "layers."
+                f"layer_types must name {FULL} or {other} for each of the {self.num_layers} layers."
             )
         return list(types)
 
@@ -144,7 +144,8 @@ class Config:
 
     def model(self, layers: Sequence[LayerSpec], **changes: Any) -> ModelSpec:
         max_seq_len = self.size("max_position_embeddings")
-        ropes = {layer.mixer.rope for layer in layers if layer.mixer.rope}
+        mixers = (layer.mixer for layer in layers)
+        ropes = {mixer.rope for mixer in mixers if isinstance(mixer, Attention) and mixer.rope}
         # Users turn YaRN on without raising max_position_embeddings.
         stretched = min((rope.stretched_length for rope in ropes), default=0)
         return ModelSpec(

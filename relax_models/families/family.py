@@ -15,5 +15,7 @@ class Family:
     tensor_names: TensorNames = field(default_factory=TensorNames)
     inside: str | None = None
     """The `model_type` of the multimodal checkpoints that hold it as their text model."""
+    is_tied_inside: bool = True
+    """Their default of `tie_word_embeddings`."""
     implements: tuple[str, ...] = ()
     """Settings that it reads, and that are refused in any other family."""

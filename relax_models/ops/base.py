@@ -12,22 +12,25 @@ from relax_models.ops.emitter import Emitter
 from relax_models.ops.stages import AddAdapters, Stage
 from relax_models.ops.values import (
     AttentionPlan,
+    DeltaNetLayer,
     ExpertLayer,
     JoinedLinear,
     Linear,
     Norm,
     Normed,
     Size,
+    States,
     rows_of,
     sizes,
     tensor,
     width_of,
 )
-from tir_kernels import lora, plan, pointwise, simple
+from tir_kernels import delta_net, lora, plan, pointwise, simple
 from tir_kernels.backend import Backend
 from tir_kernels.copy_blocks import copy_blocks
 from tir_kernels.knobs import Splitting
 from tir_kernels.layout import MAX_DECODE_QUERIES, AttentionSpec, CacheLayout
+from tir_kernels.pointwise import Rows
 from tir_kernels.tuning import Tuning
 
 Factory = Callable[..., tirx.PrimFunc]
@@ -113,8 +116,10 @@ class Ops(Emitter, ABC):
         self, factory: Factory, x: Expr, *parameters: Any, rows: range | None = None
     ) -> Expr | None:
         """A kernel of `tir_kernels.pointwise`, for rows like `x`."""
-        kind = pointwise.Rows(width=width_of(x), dtype=str(x.ty.dtype), backend=self.backend)
-        return self.kernel(factory, kind, *parameters, rows=rows)
+        return self.kernel(factory, self.rows_like(x), *parameters, rows=rows)
+
+    def rows_like(self, x: Expr) -> Rows:
+        return Rows(width=width_of(x), dtype=str(x.ty.dtype), backend=self.backend)
 
     def as_activations(self, x: Var) -> Var:
         if str(x.ty.dtype) == self.activation_dtype:
@@ -219,18 +224,43 @@ class Ops(Emitter, ABC):
         return AttentionPlan(
             spec=spec,
             items=(decode, prefill),
+            query_lens=query_lens,
             last_rows=last_rows,
             max_queries=decode_queries if isinstance(decode_queries, int) else MAX_DECODE_QUERIES,
             scratch=self.split_scratch(spec, starts, workers, decode_queries),
         )
 
     def attention(
-        self, q: Expr, step: AttentionPlan, *, block_tables: Expr, cache: Expr, layer: Size
+        self,
+        q: Expr,
+        step: AttentionPlan,
+        *,
+        block_tables: Expr,
+        cache: Expr,
+        layer: Size,
+        sinks: Expr | None = None,
     ) -> Var:
-        """`[tokens, heads × head_dim]`, as `q` is."""
+        """`[tokens, heads × head_dim]`, as `q` is. `sinks` is `[heads]`."""
         out = self.new([rows_of(q), step.spec.q_width], self.activation_dtype)
-        self.attend_into(out, step, q, cache, layer, block_tables)
+        self.attend_into(out, step, q, cache, layer, block_tables, sinks)
         return out
+
+    def delta_net(
+        self, x: Var, layer: DeltaNetLayer, *, step: AttentionPlan, states: States, start: int
+    ) -> Var:
+        """`[tokens, value_width]` in float32. The layer's part of a state begins at `start`."""
+        spec = layer.spec
+        tokens = rows_of(x)
+        where = [step.last_rows, step.query_lens, states.slot_mapping]
+        where += [states.reads, states.writes, states.values]
+        qkv = self.new([tokens, spec.conv_width], "float32")
+        convolve = self.kernel(delta_net.convolve, spec, self.backend)
+        self.run(convolve, x, layer.taps, *where, start, qkv)
+        squares = self.new([tokens, spec.conv_width // spec.key_dim], "float32")
+        self.run(self.pointwise(pointwise.sum_squares, qkv, spec.key_dim), qkv, squares)
+        out = self.new([tokens, spec.value_width], "float32")
+        recur = self.kernel(delta_net.recur, spec, self.backend)
+        return self.run(recur, x, layer.rates, qkv, squares, *where, start, out)
 
     def new_partials(self, spec: AttentionSpec, workers: Size, queries: Size, width: int) -> Var:
         """For the results of splits. A worker has at most two."""
@@ -248,4 +278,4 @@ class Ops(Emitter, ABC):
 
     @abstractmethod
     def attend_into(self, out: Var, step: AttentionPlan, *inputs: Expr) -> None:
-        """`inputs` are the queries, the cache, the layer and the block tables."""
+        """`inputs` are the queries, the cache, the layer, the block tables and any sinks."""

@@ -72,6 +72,14 @@ class ScaleByPosition(Stage):
 
 
 @dataclass(frozen=True)
+class ScaleBySigmoid(Stage):
+    scores: Expr  # [tokens, 1]
+
+    def run(self, ops: "Ops", x: Var) -> Var:
+        return ops.run(ops.pointwise(pointwise.scale_by_sigmoid, x), x, self.scores, x)
+
+
+@dataclass(frozen=True)
 class SoftCap(Stage):
     cap: float
 
@@ -101,7 +109,7 @@ class GateColumns(Stage):
     def run(self, ops: "Ops", x: Var) -> Var:
         dtype = ops.activation_dtype
         kernel = ops.pointwise(
-            pointwise.gate_columns, x, self.activation, width_of(self.ups), dtype
+            pointwise.gate_columns, x, self.activation, ops.rows_like(self.ups), dtype
         )
         return ops.run(kernel, x, self.ups, self.part, ops.new([rows_of(x), width_of(x)], dtype))
 

@@ -9,7 +9,7 @@ from tvm.relax import Expr, Var
 
 from relax_models.spec import Experts
 from tir_kernels.formats import WeightFormat
-from tir_kernels.layout import AttentionSpec
+from tir_kernels.layout import AttentionSpec, DeltaNetSpec
 
 Size = Any  # an int or a symbolic extent
 
@@ -50,12 +50,32 @@ class JoinedLinear:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLayer:
-    """Each matrix has the rows of every expert in turn."""
+    """Each matrix has the rows of every expert in turn.
+
+    All the gates come before all the ups: always in the bias, and unless interleaved in the matrix.
+    """
 
     spec: Experts
     gate_up: Linear
     down: Linear
     scales: Expr | None = None  # [experts], of their shares
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetLayer:
+    spec: DeltaNetSpec
+    taps: Expr  # [conv_taps × conv_width]
+    rates: Expr  # [2 × num_value_heads]
+
+
+@dataclass(frozen=True, kw_only=True)
+class States:
+    """Where a step's recurrent states come from and go, as `tir_kernels.delta_net` has it."""
+
+    values: Var  # [slots, elements]
+    reads: Var  # [seqs]
+    writes: Var  # [tokens]
+    slot_mapping: Var  # [tokens], negative for padding
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +107,7 @@ class AttentionPlan:
 
     spec: AttentionSpec
     items: tuple[Var, ...]  # the decode list, and the prefill list where queries can be many
+    query_lens: Expr  # [seqs]
     last_rows: Var  # [seqs]
     max_queries: int  # of a decode item
     scratch: tuple[Var, ...]

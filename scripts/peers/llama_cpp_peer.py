@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def write_gguf(checkpoint: "Checkpoint", spec: "ModelSpec", path: Path) -> None:
     """A Llama, or a Granite with experts. At f16, with no tokenizer."""
     experts = spec.layers[0].experts
-    mixer = spec.layers[0].mixer
+    mixer = spec.first_attention
     assert mixer.rope
     writer = gguf.GGUFWriter(path, "granitemoe" if experts else "llama")
     settings = {

@@ -92,7 +92,7 @@ def test_no_two_layers_share_a_place_unless_they_share_a_cache(model):
     spec = read_spec(model.config.to_dict())
     for plan in cache.plan_one_table(spec, 16), cache.plan_groups(spec, 16):
         taken = set()
-        for layer, (group, index) in zip(spec.layers, plan.places, strict=True):
+        for layer, (group, index) in zip(spec.layers, plan.places.values(), strict=True):
             size = 2 * 16 * layer.mixer.num_kv_heads * layer.mixer.head_dim
             slab, part = divmod(index, plan.slab_elements // size)
             own = {(group, slab, i) for i in range(part * size, (part + 1) * size)}

@@ -8,7 +8,15 @@ from mlc_paged import CompiledModel
 from relax_models.families import FAMILIES
 from tests import reference
 from tests.checkpoints import artifact_for
-from tests.families import GEMMA4_31B_LAYERS, LIKE_LLAMA, OTHERS, PHI3, WITH_EXPERTS
+from tests.families import (
+    GEMMA4_31B_LAYERS,
+    GPT_OSS,
+    HYBRIDS,
+    LIKE_LLAMA,
+    OTHERS,
+    PHI3,
+    WITH_EXPERTS,
+)
 from tests.models.comparisons import check_logits, worst_error
 from tests.models.driver import Sequences
 
@@ -18,9 +26,8 @@ def each(models):
 
 
 def test_every_family_is_tested():
-    assert {model.config.model_type for model in LIKE_LLAMA + OTHERS + WITH_EXPERTS} == set(
-        FAMILIES
-    )
+    models = [*LIKE_LLAMA, *OTHERS, *WITH_EXPERTS, GPT_OSS, *HYBRIDS]
+    assert {model.config.model_type for model in models} == set(FAMILIES)
 
 
 @each(LIKE_LLAMA + OTHERS)

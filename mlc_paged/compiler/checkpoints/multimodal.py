@@ -26,10 +26,8 @@ def text_config(raw_config: dict[str, Any]) -> dict[str, Any]:
     inner = raw_config.get("text_config")
     if not isinstance(inner, dict):
         raise UserError(f"A {raw_config['model_type']} needs a text_config in its config.json.")
-    defaults = {
-        "model_type": MULTIMODAL[raw_config["model_type"]].model_type,
-        "tie_word_embeddings": True,
-    }
+    family = MULTIMODAL[raw_config["model_type"]]
+    defaults = {"model_type": family.model_type, "tie_word_embeddings": family.is_tied_inside}
     names = (*_SHARED_SETTINGS, "quantization_config", "quantization", "architectures", "auto_map")
     outer = {name: raw_config[name] for name in names if raw_config.get(name) is not None}
     if outer.keys() & {"dtype", "torch_dtype"}:  # one can have the old spelling, and one the new
