@@ -25,6 +25,7 @@ DEFAULT_ARTIFACT_PATH = Path("dist")
 ARTIFACT_PATH_VARIABLE = "MLC_PAGED_ARTIFACT_PATH"
 DEFAULT_LORA_RANK, MAX_LORA_RANK = 16, 64
 USUAL_MAX_SEQS, LARGE_GPU_MAX_SEQS = 256, 1024
+MIN_STATES = 3  # a step of one sequence can read a recurrent state and keep two
 NGRAM = "ngram"
 NO_PARSER = "none"
 
@@ -181,6 +182,8 @@ def check_options_match(folder: Path, recipe: Recipe, options: BuildOptions) -> 
 class EngineOptions:
     num_blocks: int | None = None
     """The size of the cache. By default it follows from free memory."""
+    num_states: int | None = None
+    """For recurrent layers: the states to hold. By default up to half of the cache's memory."""
     gpu_memory_utilization: float = 0.9
     """The share of the GPU's memory for the weights, a step's working space and the cache."""
     max_num_seqs: int | None = None
@@ -246,6 +249,8 @@ class EngineOptions:
         for name in ("num_blocks", "max_num_batched_tokens", "max_cpu_loras"):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), 1, 2**23)
+        if self.num_states is not None:
+            check_integer("num_states", self.num_states, MIN_STATES, 2**23)
         check_integer("max_loras", self.max_loras, 1, 1024)
         if self.max_num_seqs is not None:
             check_integer("max_num_seqs", self.max_num_seqs, 1, 2**14)

@@ -38,12 +38,18 @@ int64_t fit_options(Options& options, const Model& model, const std::vector<Sequ
   std::sort(needs.rbegin(), needs.rend());
   int64_t &rows = options.max_num_seqs, &tokens = options.max_num_batched_tokens;
   rows = std::min<int64_t>(rows, seqs.size());
+  const double state_bytes = 4.0 * model.state_elements();
+  if (state_bytes) {  // the states take at most a quarter of what is free
+    const int64_t affordable = mlc_paged::detail::free_bytes(model.device()) / 4 / state_bytes;
+    rows = std::clamp<int64_t>(affordable, 1, rows);
+  }
   const int64_t useful = std::accumulate(needs.begin(), needs.begin() + rows, int64_t(0));
   tokens = std::min(tokens ? tokens : on_gpu ? 8192 : 512, useful * block_size);
 
   // An upper estimate. Pooled buffers come in powers of two, which costs up to 4 times the largest.
   const double working = 24.0 * tokens * activations_per_token(model) +
-                         20.0 * rows * config("vocab_size") + (on_gpu ? 1 << 29 : 0);
+                         rows * (20.0 * config("vocab_size") + state_bytes) +
+                         (on_gpu ? 1 << 29 : 0);
   mlc_paged::detail::require_memory(model.device(), working, "A step",
                                     "Lower --max_num_batched_tokens or --max_num_seqs.");
   if (!options.num_blocks) {

@@ -28,7 +28,12 @@ from mlc_paged.tuner.report import Report
 BURST_SIZE = 300
 BURST_INTERVAL = 2000  # requests
 TIMEOUT_S = 300  # after this a request counts as lost
-IDLE_GAUGES = ("num_requests_running", "num_requests_waiting", "kv_cache_used_blocks")
+IDLE_GAUGES = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "kv_cache_used_blocks",
+    "recurrent_used_states",
+)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """`--check`: the multi-query functions must agree with `decode` on the generated tokens."""
 
+from typing import Any
+
 import numpy as np
 
 from mlc_paged.errors import UserError
@@ -24,16 +26,24 @@ def check_replay(model: CompiledModel, prompt: list[int], output: list[int]) -> 
     width = -(-len(tokens) // size)
     cache = model.allocate_kv_cache(len(FUNCTIONS) * width)
     tables = dict(zip(FUNCTIONS, np.arange(len(FUNCTIONS) * width).reshape(-1, width), strict=True))
+    # Each function has a slot, and continues from the one where the prompt's state was left.
+    states = model.allocate_states(1 + len(FUNCTIONS)) if model.state_elements else None
+    state_slots = {name: slot for slot, name in enumerate(("prefill", *FUNCTIONS))}
+    first = len(prompt) - 1
 
     def run(function: str, start: int, end: int) -> Logits:
         table, positions = tables.get(function, tables["decode"]), np.arange(start, end)
         ids = tokens[None, start:end] if function == "decode_multi_query" else tokens[start:end]
         slots = table[positions // size] * size + positions % size
-        extra = [] if function.startswith("decode") else [[end - start]]
+        extra: list[Any] = [] if function.startswith("decode") else [[end - start]]
+        if states:
+            read = state_slots["prefill" if start == first else function] if start else -1
+            extra.append(
+                (states, [read], np.where(positions == end - 1, state_slots[function], -1))
+            )
         logits = getattr(model, function)(ids, positions, [end], cache, slots, [table], *extra)
         return logits.reshape(-1, logits.shape[-1])
 
-    first = len(prompt) - 1
     for start in range(0, first, PREFILL_TOKENS):
         run("prefill", start, min(start + PREFILL_TOKENS, first))
     for function in FUNCTIONS[1:]:

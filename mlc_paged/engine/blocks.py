@@ -62,5 +62,17 @@ class BlockPool:
         if key not in self._block_of and block not in self._key_of:
             self._block_of[key], self._key_of[block] = block, key
 
+    def is_private(self, block: int) -> bool:
+        """Whether its one user may overwrite it."""
+        return self.users[block] == 1 and block not in self._key_of
+
+    def forget(self, block: int) -> None:
+        """Takes it out of the prefix cache."""
+        if block in self._key_of:
+            del self._block_of[self._key_of.pop(block)]
+        if block in self._evictable:
+            del self._evictable[block]
+            self._free.append(block)
+
     def find(self, key: Hashable) -> int | None:
         return self._block_of.get(key)

@@ -7,7 +7,6 @@ the token after a call's marker is picked again.
 """
 
 import itertools
-import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +16,8 @@ from mlc_paged.engine.admission import Admission
 from mlc_paged.engine.grammar import masks
 from mlc_paged.engine.messages import Delta, Request
 from mlc_paged.engine.quota import Pacer, Quota
-from mlc_paged.engine.scheduler import Chunk, Scheduler
-from mlc_paged.engine.sequence import Sequence
+from mlc_paged.engine.scheduler import Scheduler
+from mlc_paged.engine.sequence import Chunk, Sequence
 from mlc_paged.engine.speculation import Draft, Drafter
 from mlc_paged.runtime.checks import IntArray
 from mlc_paged.runtime.executor import TARGET, Executor
@@ -112,11 +111,8 @@ class Engine:
         draft_lengths = self._choose_draft_lengths()  # while the device is still busy
         if self._in_flight and (draft_lengths or any(map(self._needs_result, self._in_flight[0]))):
             deltas += self.wait()
-            draft_lengths = {
-                seq: min(n, self.drafter.room(seq))
-                for seq, n in draft_lengths.items()
-                if self.drafter and not seq.is_done
-            }
+            if self.drafter:
+                draft_lengths = self.drafter.shortened(draft_lengths)
         deltas += self._compute_masks()
         quota = Quota(self._awaiting_masks, self.pacer, self.scheduler.running)
         started = time.perf_counter()
@@ -163,17 +159,13 @@ class Engine:
 
     def stats(self) -> dict[str, float]:
         scheduler = self.scheduler
-        pool = scheduler.cache.pool
-        num_groups = len(scheduler.cache.windows)  # users count a block of each as one
         drafted, accepted = (
             (self.drafter.num_drafted, self.drafter.num_accepted) if self.drafter else (0, 0)
         )
         return {
             "num_waiting": len(scheduler.waiting),
             "num_running": len(scheduler.running) + len(scheduler.parked),
-            "num_blocks": pool.num_blocks // num_groups,
-            "num_used_blocks": math.ceil((pool.num_blocks - pool.num_available) / num_groups),
-            "cache_usage": 1 - pool.num_available / pool.num_blocks,
+            **scheduler.cache.stats(),
             "num_steps": self._num_steps,
             "num_preemptions": scheduler.num_preemptions,
             "num_prompt_tokens": scheduler.num_prompt_tokens,
@@ -221,9 +213,8 @@ class Engine:
         spans, shares, samples = [], [], list[Sample]()
         for number, chunk in enumerate(schedule.chunks):
             seq, draft = chunk.seq, drafts.get(chunk.seq, NO_DRAFT)
-            spans.append(
-                seq.span(seq.tokens_between(chunk.start, chunk.end) + draft.tokens, chunk.start)
-            )
+            tokens = seq.tokens_between(chunk.start, chunk.end) + draft.tokens
+            spans.append(seq.span(tokens, chunk.start, chunk.state))
             first = len(samples)
             if seq.num_unscored:
                 samples += self._score_prompt(number, chunk)

@@ -5,11 +5,12 @@ they are evicted. A cached prefix counts only if every group has the blocks that
 """
 
 import bisect
+import math
 from array import array
 from dataclasses import dataclass
 
 from mlc_paged.engine.blocks import BlockPool
-from mlc_paged.engine.sequence import Sequence, Table
+from mlc_paged.engine.sequence import Chunk, Sequence, Table
 
 MIN_CHUNK = 2048  # GEMMs are at full speed with this many rows
 
@@ -34,6 +35,20 @@ class KVCacheManager:
         self.prefix_caching = prefix_caching
         self.block_size = pool.block_size
         self.max_chunk = self._choose_max_chunk(step_tokens)
+
+    def clear(self) -> None:
+        self.pool.clear()
+
+    def stats(self) -> dict[str, float]:
+        pool = self.pool
+        num_groups = len(self.windows)  # users count a block of each as one
+        return {
+            "num_blocks": pool.num_blocks // num_groups,
+            "num_used_blocks": math.ceil((pool.num_blocks - pool.num_available) / num_groups),
+            "cache_usage": 1 - pool.num_available / pool.num_blocks,
+            "num_states": 0,
+            "num_used_states": 0,
+        }
 
     def num_slots(self, max_seq_len: int) -> int:
         """The longest sequence that the pool holds, if it is alone."""
@@ -136,6 +151,9 @@ class KVCacheManager:
         for table in seq.tables:
             self._grow(table, end + count)
         return count
+
+    def finish_schedule(self, chunks: list[Chunk]) -> None:
+        """Once a step's chunks are settled. Blocks need nothing more."""
 
     def register(self, seq: Sequence) -> None:
         """Offers the prefix cache the blocks that are full of known tokens."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from mlc_paged.engine.adapter_turns import AdapterTurns
 from mlc_paged.engine.kv_cache import KVCacheManager
 from mlc_paged.engine.quota import Quota
-from mlc_paged.engine.sequence import Sequence
+from mlc_paged.engine.sequence import Chunk, Sequence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,14 +21,6 @@ class Limits:
     max_tokens: int
     max_samples: int  # rows of logits
     max_adapters: int = 0
-
-
-@dataclass(slots=True)
-class Chunk:
-    seq: Sequence
-    start: int
-    end: int
-    num_drafts: int = 0  # tokens after `end` that have room in the step and in the cache
 
 
 @dataclass
@@ -65,7 +57,7 @@ class Scheduler:
     def clear(self) -> None:
         for group in (self.running, self.waiting, self.parked):
             group.clear()
-        self.cache.pool.clear()
+        self.cache.clear()
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
         self.cache.fork(parent, child)
@@ -106,6 +98,7 @@ class Scheduler:
         for chunk in step.chunks:
             if chunk.end - chunk.start == 1 and chunk.seq in draft_lengths:
                 self._reserve_drafts(chunk, draft_lengths[chunk.seq], step)
+        self.cache.finish_schedule(step.chunks)
         return step
 
     def _admit_waiting(self, step: Schedule) -> None:

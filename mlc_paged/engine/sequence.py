@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from mlc_paged.engine.blocks import block_key
 from mlc_paged.engine.messages import Request
-from mlc_paged.runtime.steps import Adapter, BlockTable, Span
+from mlc_paged.runtime.steps import Adapter, BlockTable, Span, StateMoves
 
 if TYPE_CHECKING:
     from mlc_paged.engine.sampling import Sampler
@@ -36,6 +36,16 @@ class DraftState:
     tested: float = 2.0
 
 
+@dataclass(slots=True)
+class HeldStates:
+    """A sequence's slots for recurrent states. Lengths count the tokens that one has taken in."""
+
+    by_length: dict[int, int] = field(default_factory=dict)
+    spare: list[int] = field(default_factory=list)  # for the step that is being scheduled
+    checkpoints: frozenset[int] = frozenset()  # the lengths to keep in the prefix cache
+    passing_key: bytes = b""  # of the latest other block edge, which is kept there until the next
+
+
 @dataclass(eq=False)
 class Sequence:
     """It has no phases: it has tokens, and a count of those whose keys are in the cache."""
@@ -58,6 +68,7 @@ class Sequence:
     num_unscored: int = 0  # prompt tokens, counted from its end, whose logprobs are still due
     num_unforked: int = 0  # choices that will share this one's prompt
     is_done: bool = False
+    states: HeldStates = field(default_factory=HeldStates)
     draft: DraftState = field(default_factory=DraftState)
 
     @property
@@ -85,8 +96,8 @@ class Sequence:
             return self.unread[start - known : end - known]
         return self.tokens[start:end] + self.unread[: max(end - known, 0)]
 
-    def span(self, tokens: list[int], start: int) -> Span:
-        return Span(tokens, start, self.tables, self.adapter)
+    def span(self, tokens: list[int], start: int, state: StateMoves | None = None) -> Span:
+        return Span(tokens, start, self.tables, self.adapter, state)
 
     def key_of(self, block: int, block_size: int) -> bytes:
         keys = self.block_keys
@@ -107,3 +118,14 @@ class Sequence:
         child.num_cached = self.num_cached
         child.draft = replace(self.draft)
         return child
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A sequence's tokens in a step."""
+
+    seq: Sequence
+    start: int
+    end: int
+    num_drafts: int = 0  # tokens after `end` that have room in the step and in the cache
+    state: StateMoves | None = None

@@ -7,8 +7,7 @@ from functools import partial
 
 from mlc_paged.engine.blocks import BlockPool
 from mlc_paged.engine.grammar import masks
-from mlc_paged.engine.scheduler import Chunk
-from mlc_paged.engine.sequence import Sequence
+from mlc_paged.engine.sequence import Chunk, Sequence
 from mlc_paged.runtime.executor import DRAFT, Executor
 from mlc_paged.runtime.steps import Results, Span
 
@@ -81,6 +80,11 @@ class Drafter(ABC):
         self._idle_steps = 0 if best else self._idle_steps + 1
         return self._probe(list(rates)) if rates and self._idle_steps > PROBE_INTERVAL else best
 
+    def shortened(self, lengths: dict[Sequence, int]) -> dict[Sequence, int]:
+        """To the room that is left, if the sequences have grown since `choose_lengths`."""
+        rooms = {seq: self.room(seq) for seq in lengths if not seq.is_done}
+        return {seq: min(lengths[seq], room) for seq, room in rooms.items() if room > 0}
+
     def record(self, seq: Sequence, drafted: int, accepted: int) -> None:
         """Tokens after the first rejection say nothing of the draft's quality."""
         self.num_drafted, self.num_accepted = (
@@ -147,7 +151,7 @@ class ModelDrafter(Drafter):
 
     def record(self, seq: Sequence, drafted: int, accepted: int) -> None:
         super().record(seq, drafted, accepted)
-        seq.draft.num_computed += min(accepted, drafted - 1)  # the last draft was never an input
+        seq.draft.num_computed += self._num_reusable(drafted, accepted)
 
     def propose(self, chunks: list[Chunk]) -> dict[Sequence, Draft]:
         """Each step feeds on the device's last samples, so without a grammar none waits."""
@@ -172,7 +176,7 @@ class ModelDrafter(Drafter):
                 seq = chunk.seq
                 tokens = drafts[seq].tokens
                 if len(tokens) < chunk.num_drafts and seq.sampler.can_sample_after(len(tokens)):
-                    spans[seq] = seq.span(tokens[-1:], chunk.start + len(tokens))
+                    spans[seq] = self._drafted_span(seq, tokens[-1], chunk.start + len(tokens))
             active = [chunk for chunk in active if chunk.seq in spans]
         return drafts
 
@@ -184,7 +188,7 @@ class ModelDrafter(Drafter):
             seq = chunk.seq
             table = seq.tables[0]
             origin = table.first_block * size
-            start = max(min(seq.draft.num_computed, chunk.start), origin)
+            start = max(self._resume_point(chunk), origin)
             end = min(chunk.end, start + budget)
             if end > start:
                 budget -= end - start
@@ -192,5 +196,18 @@ class ModelDrafter(Drafter):
                 self.pool.drafted.update(
                     table.blocks[max((start - origin) // size - 1, 0) : (end - origin) // size]
                 )
-                spans[seq] = seq.span(seq.tokens[start:end], start)
+                spans[seq] = self._known_span(seq, start, end)
         return spans
+
+    def _num_reusable(self, drafted: int, accepted: int) -> int:
+        """Of a draft's tokens, in its cache. The last was never an input."""
+        return min(accepted, drafted - 1)
+
+    def _resume_point(self, chunk: Chunk) -> int:
+        return min(chunk.seq.draft.num_computed, chunk.start)
+
+    def _known_span(self, seq: Sequence, start: int, end: int) -> Span:
+        return seq.span(seq.tokens[start:end], start)
+
+    def _drafted_span(self, seq: Sequence, token: int, position: int) -> Span:
+        return seq.span([token], position)

@@ -3,6 +3,7 @@
 import logging
 import random
 from pathlib import Path
+from typing import Any
 
 from mlc_paged.artifact import Manifest
 from mlc_paged.engine.admission import Admission
@@ -10,14 +11,16 @@ from mlc_paged.engine.blocks import BlockPool
 from mlc_paged.engine.engine import Engine
 from mlc_paged.engine.grammar.compiler import GrammarCompiler
 from mlc_paged.engine.kv_cache import KVCacheManager
+from mlc_paged.engine.recurrent_drafter import MAX_DRAFTING_SEQS, STATES_A_DRAFT, RecurrentDrafter
 from mlc_paged.engine.scheduler import Limits, Scheduler
 from mlc_paged.engine.speculation import Drafter, ModelDrafter, NgramDrafter
+from mlc_paged.engine.states import HybridCacheManager
 from mlc_paged.errors import UserError
 from mlc_paged.lora.store import AdapterStore
 from mlc_paged.options import LARGE_GPU_MAX_SEQS, NGRAM, USUAL_MAX_SEQS, EngineOptions
 from mlc_paged.runtime.adapter_slots import AdapterSlots
 from mlc_paged.runtime.executor import Executor
-from mlc_paged.runtime.memory import choose_num_blocks, has_ample_memory
+from mlc_paged.runtime.memory import choose_num_blocks, choose_num_states, has_ample_memory
 from mlc_paged.runtime.model import CompiledModel
 from mlc_paged.text.tokenizer import Tokenizer
 
@@ -85,14 +88,21 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
         max_samples=max_seqs + EXTRA_SAMPLES,
         max_adapters=slots.count if slots else 0,
     )
+    room: dict[str, Any] = {
+        "utilization": options.gpu_memory_utilization,
+        "max_seqs": limits.max_seqs,
+        "max_tokens": limits.max_tokens,
+        "max_samples": limits.max_samples,
+    }
+    num_states = [choose_num_states(models, requested=options.num_states, **room)]
+    num_drafting = min(max_seqs, MAX_DRAFTING_SEQS)
+    num_states += [STATES_A_DRAFT * num_drafting if m.state_elements else 0 for m in models[1:]]
     num_blocks = choose_num_blocks(
         models,
         requested=options.num_blocks,
-        utilization=options.gpu_memory_utilization,
-        max_seqs=limits.max_seqs,
-        max_tokens=limits.max_tokens,
-        max_samples=limits.max_samples,
         adapter_bytes=slots.num_bytes if slots else 0,
+        state_bytes=sum(4 * m.state_elements * n for m, n in zip(models, num_states, strict=True)),
+        **room,
     )
     num_allowed = metadata["vocab_size"]
     if tokenizer.exists:
@@ -103,18 +113,25 @@ def start_engine(artifact: Path, tokenizer: Tokenizer, options: EngineOptions) -
         max_samples=limits.max_samples,
         num_allowed=num_allowed,
         adapters=slots,
+        num_states=num_states,
     )
     pool = BlockPool(executor.num_pool_blocks, model.block_size)
-    cache = KVCacheManager(
-        pool,
-        executor.windows,
-        step_tokens=step_tokens,
-        prefix_caching=options.enable_prefix_caching,
+    settings: dict[str, Any] = {
+        "step_tokens": step_tokens,
+        "prefix_caching": options.enable_prefix_caching,
+    }
+    cache = (
+        HybridCacheManager(pool, num_states[0], **settings)
+        if model.state_elements
+        else KVCacheManager(pool, executor.windows, **settings)
     )
 
     drafter: Drafter | None = None
     if options.draft == NGRAM:
         drafter = NgramDrafter(options.num_speculative_tokens, executor.cheap_rows, token_cost=0)
+    elif options.draft and models[1].state_elements:
+        length = options.num_speculative_tokens
+        drafter = RecurrentDrafter(length, executor, pool, step_tokens, num_drafting)
     elif options.draft:
         drafter = ModelDrafter(options.num_speculative_tokens, executor, pool, step_tokens)
     admission = Admission(

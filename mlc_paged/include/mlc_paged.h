@@ -12,6 +12,13 @@ namespace mlc_paged {
 
 using Tensor = tvm::ffi::Tensor;
 
+// What a model with recurrent layers takes besides its cache.
+struct States {
+  Tensor values;  // from allocate_states
+  Tensor reads;   // [B]: the slot that each sequence starts from, or -1
+  Tensor writes;  // [T]: the slot for the state after each token, or -1
+};
+
 // An artifact, loaded on the CPU or the first GPU. Use it from one thread at a time.
 //
 // Indices are int32 tensors on the model's device. Their shapes are checked, and their values are
@@ -64,10 +71,28 @@ class Model {
     return run("allocate_kv_cache", num_blocks).cast<Tensor>();
   }
 
+  // The floats in a sequence's state, or 0 if the model has no recurrent layers.
+  int64_t state_elements() const {
+    return metadata().count("state_elements") ? detail::field<int64_t>(metadata(), "state_elements")
+                                              : 0;
+  }
+
+  // Opaque. A slot must be written before it is read.
+  Tensor allocate_states(int64_t num_states) const {
+    if (!state_elements()) detail::fail("This model has no recurrent layers.");
+    if (num_states < 1) detail::fail("num_states must be at least 1, not ", num_states, ".");
+    detail::require_memory(device(), 4.0 * num_states * state_elements(),
+                           std::to_string(num_states) + " states", "Ask for fewer.");
+    return detail::empty({num_states, state_elements()}, {kDLFloat, 32, 1}, device());
+  }
+
   // Copies each (source, destination) of `pairs` [P, 2] in every layer, in order.
   void copy_blocks(const Tensor& kv_cache, const Tensor& pairs) const {
     run("copy_blocks", kv_cache, pairs);
   }
+
+  // For the forward calls that follow, if the model has recurrent layers.
+  void set_states(States states) { states_ = std::move(states); }
 
   // Logits [B, V] of each sequence's last token.
   Tensor prefill(const Tensor& input_ids, const Tensor& positions, const Tensor& seq_lens,
@@ -118,11 +143,15 @@ class Model {
 
   template <typename... Args>
   Tensor forward(const char* name, const Args&... args) const {
-    return run(name, args..., weights_).template cast<Tensor>();
+    if (!state_elements()) return run(name, args..., weights_).template cast<Tensor>();
+    if (!states_.values.defined()) detail::fail("This model needs set_states before ", name, ".");
+    return run(name, args..., states_.values, states_.reads, states_.writes, weights_)
+        .template cast<Tensor>();
   }
 
   detail::Artifact artifact_;
   tvm::ffi::Array<Tensor> weights_;
+  States states_;
 };
 
 }  // namespace mlc_paged

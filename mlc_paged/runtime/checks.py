@@ -87,3 +87,25 @@ class Batch:
         columns = np.arange(tables.shape[1])
         is_read = (behind[:, None] <= columns) & (columns < needed[:, None])
         require_range("block_tables", tables[is_read], 0, num_blocks, cache_size)
+
+    def checked_state_moves(
+        self, state_reads: ArrayLike, state_writes: ArrayLike, num_states: int
+    ) -> tuple[IntArray, IntArray]:
+        reads = as_indices("state_reads", state_reads, len(self.seq_lens))
+        writes = as_indices("state_writes", state_writes, len(self.positions))
+        for name, slots in (("state_reads", reads), ("state_writes", writes)):
+            require_range(name, slots, -1, num_states, "those are the states, and -1 for none")
+        if ((reads < 0) & (self.seq_lens > self.query_lens)).any():
+            raise UserError("state_reads must name a state for each sequence that is continued.")
+        # Sequences run side by side.
+        seqs = np.arange(len(reads))
+        slots = np.concatenate([reads, writes])
+        users = np.concatenate([seqs, np.repeat(seqs, self.query_lens)])
+        writers = np.full(num_states + 1, -1)  # the last takes the writes of -1
+        writers[writes] = users[len(reads) :]
+        is_shared = (slots >= 0) & (writers[slots] >= 0) & (writers[slots] != users)
+        if is_shared.any():
+            raise UserError(
+                f"One sequence writes state {slots[is_shared][0]}, and another of the call uses it."
+            )
+        return reads, writes

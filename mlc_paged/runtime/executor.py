@@ -62,8 +62,12 @@ class Executor:
         max_samples: int,
         num_allowed: int,
         adapters: AdapterSlots | None = None,
+        num_states: Sequence[int] = (0, 0),
     ) -> None:
-        """Each group of the target's layers adds `num_blocks` to the pool."""
+        """Each group of the target's layers adds `num_blocks` to the pool.
+
+        `num_states` has each model's slots for recurrent states.
+        """
         self.models = models
         self.max_samples = max_samples
         self.num_allowed = num_allowed
@@ -87,6 +91,10 @@ class Executor:
         self.caches = [
             self.device.empty([s.num_slabs, self.num_pool_blocks, s.slab_elements], s.dtype)
             for s in shapes
+        ]
+        self._states = [
+            self.device.empty([count, model.state_elements], "float32") if count else None
+            for model, count in zip(models, num_states, strict=False)
         ]
         # Target steps take the two halves in turn. Drafts use the half that the next will not.
         self._board = self.device.upload(np.zeros(2 * max_samples, np.int32))
@@ -199,6 +207,7 @@ class Executor:
         values = indices | {
             "tokens": indices["input_ids"],
             "kv_cache": self.caches[which],
+            "states": self._states[which],
             "weights": model.weights,
             "adapters": self._adapters.tensor if self._adapters else None,
             "data": data,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from mlc_paged.errors import UserError
+from mlc_paged.options import MIN_STATES
 from mlc_paged.runtime.cache import cache_shapes
 from mlc_paged.runtime.device import GIB
 from mlc_paged.runtime.executor import MAX_PADDED_ROWS, scratch_width
@@ -13,6 +14,9 @@ from mlc_paged.runtime.model import CompiledModel
 
 MIN_USEFUL_TOKENS = 2**16  # leaves room for cached prefixes where few or short sequences run
 AMPLE_BYTES = 32 * GIB
+STATES_SHARE = 0.5  # of the cache's memory, at most
+STATES_A_SEQ = 4  # the rest are for drafts and for the prefix cache
+MIN_USEFUL_STATES = 64
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +47,38 @@ def has_ample_memory(models: Sequence[CompiledModel], utilization: float) -> boo
     return budget >= AMPLE_BYTES
 
 
+def choose_num_states(
+    models: Sequence[CompiledModel],
+    *,
+    requested: int | None,
+    utilization: float,
+    max_seqs: int,
+    max_tokens: int,
+    max_samples: int,
+) -> int:
+    """The first model's slots for recurrent states, of which a running sequence needs one."""
+    state_bytes = 4 * models[0].state_elements
+    if not state_bytes:
+        return 0
+    device = models[0].device
+    budget = device.cache_budget(
+        weight_bytes=_weight_bytes(models),
+        working_bytes=_working_bytes(models, max_tokens, max_samples),
+        utilization=utilization,
+    )
+    useful = max(STATES_A_SEQ * max_seqs, MIN_USEFUL_STATES)
+    count = requested or max(min(int(STATES_SHARE * budget // state_bytes), useful), MIN_STATES)
+    remedy = "Ask for fewer." if count > MIN_STATES else "Use a smaller model or precision."
+    device.require_memory(count * state_bytes, f"num_states={count}", remedy)
+    log.info(
+        "Recurrent states: %.2f GiB (%d of %.1f MB). A running sequence takes one.",
+        count * state_bytes / GIB,
+        count,
+        state_bytes / 1e6,
+    )
+    return count
+
+
 def choose_num_blocks(
     models: Sequence[CompiledModel],
     *,
@@ -52,6 +88,7 @@ def choose_num_blocks(
     max_tokens: int,
     max_samples: int,
     adapter_bytes: int = 0,
+    state_bytes: int = 0,
 ) -> int:
     """As users count them: one holds its tokens in every layer, so in a block of each group."""
     device = models[0].device
@@ -64,10 +101,11 @@ def choose_num_blocks(
     free, total = device.memory()
     if requested:
         num_blocks = requested
-        device.require_memory(num_blocks * block_bytes, f"num_blocks={requested}", "Ask for fewer.")
+        num_bytes = num_blocks * block_bytes + state_bytes
+        device.require_memory(num_bytes, f"num_blocks={requested}", "Ask for fewer.")
     else:
         budget = device.cache_budget(
-            weight_bytes=weights, working_bytes=working, utilization=utilization
+            weight_bytes=weights, working_bytes=working + state_bytes, utilization=utilization
         )
         sequence_blocks = math.ceil(models[0].metadata["max_seq_len"] / block_size)
         useful = max(max_seqs * sequence_blocks, MIN_USEFUL_TOKENS // block_size)

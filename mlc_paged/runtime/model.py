@@ -31,6 +31,16 @@ class KVCache:
     geometry: tuple[Any, ...]  # equal for models that can share a cache
 
 
+@dataclass(frozen=True)
+class States:
+    """Opaque slots for the states of recurrent layers."""
+
+    tensor: Tensor
+
+
+StateArguments = tuple[States, ArrayLike, ArrayLike]  # and `state_reads` and `state_writes`
+
+
 class CompiledModel:
     """An artifact, loaded. docs/library.md defines the arguments of the forward methods."""
 
@@ -45,6 +55,7 @@ class CompiledModel:
         self._allocate = self.device.open_library(path, pooled=False)["allocate_kv_cache"]
         self.metadata: dict[str, Any] = json.loads(self.get_metadata())
         self.block_size: int = self.metadata["block_size"]
+        self.state_elements: int = self.metadata.get("state_elements", 0)
         names = ("device", "block_size", "kv_cache_shape", "kv_cache_dtype", "head_dim")
         self._geometry = tuple(self.metadata[name] for name in names)
 
@@ -72,6 +83,16 @@ class CompiledModel:
         self.device.prepare_thread()
         return KVCache(self._allocate(num_blocks), num_blocks, self._geometry)
 
+    def allocate_states(self, num_states: int) -> States:
+        """For a model with recurrent layers. A slot must be written before it is read."""
+        if not self.state_elements:
+            raise UserError("This model has no recurrent layers, and so takes no states.")
+        check_integer("num_states", num_states, 1, 2**23)
+        self.device.require_memory(
+            4 * int(num_states) * self.state_elements, f"{num_states} states", "Ask for fewer."
+        )
+        return States(self.device.empty([int(num_states), self.state_elements], "float32"))
+
     def copy_blocks(self, kv_cache: KVCache, pairs: ArrayLike) -> None:
         """Copies each (source, destination) pair in every layer, in order."""
         self._check_cache(kv_cache)
@@ -91,11 +112,20 @@ class CompiledModel:
         slot_mapping: ArrayLike,
         block_tables: ArrayLike,
         query_lens: ArrayLike,
+        states: StateArguments | None = None,
     ) -> Logits:
         """Logits `[B, V]` of each sequence's last token."""
         ids = as_indices("input_ids", input_ids, None)
         return self._checked(
-            "prefill", ids, positions, seq_lens, kv_cache, slot_mapping, block_tables, query_lens
+            "prefill",
+            ids,
+            positions,
+            seq_lens,
+            kv_cache,
+            slot_mapping,
+            block_tables,
+            query_lens,
+            states,
         )
 
     def evaluate_multi_query(
@@ -107,6 +137,7 @@ class CompiledModel:
         slot_mapping: ArrayLike,
         block_tables: ArrayLike,
         query_lens: ArrayLike,
+        states: StateArguments | None = None,
     ) -> Logits:
         """Logits `[T, V]` of every token."""
         ids = as_indices("input_ids", input_ids, None)
@@ -119,6 +150,7 @@ class CompiledModel:
             slot_mapping,
             block_tables,
             query_lens,
+            states,
         )
 
     def decode(
@@ -129,11 +161,20 @@ class CompiledModel:
         kv_cache: KVCache,
         slot_mapping: ArrayLike,
         block_tables: ArrayLike,
+        states: StateArguments | None = None,
     ) -> Logits:
         """Logits `[B, V]` of one new token a sequence."""
         ids = as_indices("input_ids", input_ids, None)
         return self._checked(
-            "decode", ids, positions, seq_lens, kv_cache, slot_mapping, block_tables, [1] * len(ids)
+            "decode",
+            ids,
+            positions,
+            seq_lens,
+            kv_cache,
+            slot_mapping,
+            block_tables,
+            [1] * len(ids),
+            states,
         )
 
     def decode_multi_query(
@@ -144,6 +185,7 @@ class CompiledModel:
         kv_cache: KVCache,
         slot_mapping: ArrayLike,
         block_tables: ArrayLike,
+        states: StateArguments | None = None,
     ) -> Logits:
         """Logits `[B, Q, V]` of Q new tokens a sequence."""
         ids = as_indices("input_ids", input_ids, None, None)
@@ -163,11 +205,24 @@ class CompiledModel:
             slot_mapping,
             block_tables,
             [queries] * seqs,
+            states,
         )
 
     def _check_cache(self, kv_cache: KVCache) -> None:
         if not isinstance(kv_cache, KVCache) or kv_cache.geometry != self._geometry:
             raise UserError("kv_cache must come from this model's allocate_kv_cache.")
+
+    def _state_tensors(self, states: StateArguments | None, batch: Batch) -> list[Tensor]:
+        if states is None and not self.state_elements:
+            return []
+        match states:
+            case (States(tensor), reads, writes) if tensor.shape[1] == self.state_elements:
+                moves = batch.checked_state_moves(reads, writes, tensor.shape[0])
+                return [tensor, *map(self.device.upload, moves)]
+        raise UserError(
+            "A model with recurrent layers, and no other, takes "
+            "states=(model.allocate_states(n), state_reads, state_writes)."
+        )
 
     def _checked(
         self,
@@ -179,6 +234,7 @@ class CompiledModel:
         slot_mapping: ArrayLike,
         block_tables: ArrayLike,
         query_lens: ArrayLike,
+        states: StateArguments | None = None,
     ) -> Logits:
         self._check_cache(kv_cache)
         counts = as_indices("query_lens", query_lens, None)
@@ -195,6 +251,7 @@ class CompiledModel:
         tensors = [self.device.upload(array) for array in vars(batch).values()]
         if function.startswith("decode"):
             tensors.pop()  # query_lens
+        tensors += self._state_tensors(states, batch)
         with self.device.lock:
             return read(
                 self.library[function](*tensors[:3], kv_cache.tensor, *tensors[3:], self.weights)

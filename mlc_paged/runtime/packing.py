@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from mlc_paged.runtime.adapter_slots import NO_SLOT
 from mlc_paged.runtime.checks import IntArray
 from mlc_paged.runtime.step_inputs import StepInputs
-from mlc_paged.runtime.steps import GREEDY, Sample, Span
+from mlc_paged.runtime.steps import GREEDY, NO_STATE, Sample, Span
 from tir_kernels import sampler_row
 
 ALIGNMENT = 16  # words: TVM wants tensors on 64-byte boundaries
@@ -46,6 +46,8 @@ class Shape:
             shapes[f"block_tables{suffix}"] = (self.seqs, width)
         if self.inputs.has_adapters:
             shapes["adapter_slots"] = (self.tokens,)
+        if self.inputs.has_states:
+            shapes |= {"state_reads": (self.seqs,), "state_writes": (self.tokens,)}
         if self.is_ragged:
             shapes |= {"query_lens": (self.seqs,), "logit_rows": (max(self.samples, 1),)}
         sizes = [self.samples * len(self.inputs.sample_fields), *map(math.prod, shapes.values())]
@@ -77,6 +79,8 @@ def pack(
         arrays["adapter_slots"][:] = NO_SLOT
         for first, span, slot in zip(firsts, spans, adapter_slots, strict=True):
             arrays["adapter_slots"][first : first + len(span.tokens)] = slot
+    if shape.inputs.has_states:
+        _pack_states(spans, firsts, arrays["state_reads"], arrays["state_writes"])
     logit_rows = [firsts[sample.span] + sample.offset for sample in samples]
     if shape.is_ragged:
         arrays["logit_rows"][: len(samples)] = logit_rows
@@ -139,6 +143,16 @@ def _pack_lists(samples: list[Sample], rows: NDArray[np.void], first_word: int) 
                 lists.append(np.asarray(values, np.int32).ravel())
                 start += len(lists[-1])
     return lists
+
+
+def _pack_states(spans: list[Span], firsts: list[int], reads: IntArray, writes: IntArray) -> None:
+    reads[:] = writes[:] = NO_STATE
+    for number, (span, first) in enumerate(zip(spans, firsts, strict=True)):
+        if span.state:
+            reads[number] = span.state.read
+            for length, slot in span.state.writes.items():
+                if length - span.start <= len(span.tokens):  # a draft can be shorter than planned
+                    writes[first + length - span.start - 1] = slot
 
 
 def _pack_spans(

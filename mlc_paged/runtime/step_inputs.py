@@ -29,6 +29,7 @@ _UNLISTED_ARGUMENTS = {
 # What the executor can pass to each function. A new argument is added here, and not above.
 _KNOWN_ARGUMENTS = {function: set(names) for function, names in _UNLISTED_ARGUMENTS.items()}
 _FORWARD_FUNCTIONS = ("_evaluate_rows", "decode", "decode_multi_query")
+_STATE_ARGUMENTS = {"states", "state_reads", "state_writes"}
 _ADAPTER_ARGUMENTS = {"adapter_slots", "adapters"}
 
 
@@ -52,6 +53,7 @@ class StepInputs:
             name: listed[theirs] for name, theirs in self.functions.items() if theirs in listed
         }
         self._check()
+        self.has_states = "states" in self.arguments["decode"]
         ours = list(sampler_row.FIELDS)
         self._columns = np.array([ours.index(name) for name in self.sample_fields])
         self._absent_fields = [name for name in ours if name not in self.sample_fields]
@@ -67,6 +69,7 @@ class StepInputs:
         unknown = set(self.sample_fields).difference(sampler_row.FIELDS)
         for function, names in self.arguments.items():
             unknown |= {re.sub(r"_\d+$", "", name) for name in names} - _KNOWN_ARGUMENTS[function]
+        unknown -= _STATE_ARGUMENTS
         if self.has_adapters:
             unknown -= _ADAPTER_ARGUMENTS
         if unknown:

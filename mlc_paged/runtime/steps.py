@@ -35,6 +35,16 @@ class Adapter:
     values: NDArray[Any]  # as a slot holds them
 
 
+NO_STATE = -1
+
+
+class StateMoves(NamedTuple):
+    """Where a span's recurrent state comes from, and after which of its tokens it is stored."""
+
+    read: int  # a slot, or NO_STATE at the start of a sequence
+    writes: dict[int, int]  # slots, by how many of the sequence's tokens the state has taken in
+
+
 class Span(NamedTuple):
     """New tokens of one sequence."""
 
@@ -42,6 +52,7 @@ class Span(NamedTuple):
     start: int  # the position of the first
     tables: Sequence[BlockTable]
     adapter: Adapter | None = None  # a draft model runs without it
+    state: StateMoves | None = None
 
 
 class Sample(NamedTuple):

@@ -16,6 +16,8 @@ _GAUGES = [
     ("kv_cache_blocks", "num_blocks", "Blocks in the cache."),
     ("kv_cache_used_blocks", "num_used_blocks", "Blocks that sequences hold."),
     ("kv_cache_usage_ratio", "cache_usage", "The share of blocks that sequences hold."),
+    ("recurrent_states", "num_states", "Slots for the states of recurrent layers."),
+    ("recurrent_used_states", "num_used_states", "Those that sequences hold."),
     ("draft_acceptance_ratio", "draft_acceptance_rate", "Accepted over drafted tokens so far."),
 ]
 _COUNTERS = [

@@ -75,6 +75,7 @@ class Executor {
     inputs_ = empty({words}, kInt, device);
     results_ = empty({kResultWords * rows}, kInt, device);
     board_ = model.upload(std::vector<int32_t>(rows));
+    if (model.state_elements()) states_ = model.allocate_states(options.max_num_seqs);
     scratch_ = empty({rows, width}, kFloat, device);
     for (Transfer& transfer : transfers_) {
       transfer = {empty({words}, kInt, host), empty({kResultWords * rows}, kInt, host)};
@@ -117,6 +118,9 @@ class Executor {
                                        {"slot_mapping", part(kSlots, tokens)},
                                        {"block_tables", tables},
                                        {"query_lens", part(kQueryLens, rows)},
+                                       {"states", states_},
+                                       {"state_reads", part(kStateReads, rows)},
+                                       {"state_writes", part(kStateWrites, tokens)},
                                        {"weights", model_.weights()}});
       sample_({{"logits", logits},
                {"data", inputs_},
@@ -151,7 +155,10 @@ class Executor {
 
  private:
   // A step's inputs are one int32 buffer. Its layout is where each part starts, and then the end.
-  enum Part { kSamples, kIds, kPositions, kSlots, kSeqLens, kQueryLens, kTables, kNumParts };
+  enum Part {
+    kSamples, kIds, kPositions, kSlots, kStateWrites, kStateReads, kSeqLens, kQueryLens, kTables,
+    kNumParts
+  };
   using Layout = std::array<int64_t, kNumParts + 1>;
   static constexpr int64_t kAlignment = 16;   // words: TVM wants tensors on 64-byte boundaries
   static constexpr int64_t kResultWords = 2;  // a token and its logit
@@ -174,7 +181,8 @@ class Executor {
   }
 
   Layout layout(int64_t rows, int64_t tokens, int64_t width) const {
-    const int64_t sizes[] = {rows * num_fields_, tokens, tokens, tokens, rows, rows, rows * width};
+    const int64_t sizes[] = {rows * num_fields_, tokens, tokens, tokens, tokens,
+                             rows,               rows,   rows,   rows * width};
     Layout starts{};
     for (int i = 0; i < kNumParts; ++i) starts[i + 1] = starts[i] + round_up(sizes[i], kAlignment);
     return starts;
@@ -184,7 +192,7 @@ class Executor {
     const Layout starts = layout(rows, tokens, width);
     auto part = [&](Part which) { return words + starts[which]; };
     std::fill_n(words, starts.back(), 0);
-    std::fill_n(part(kSlots), tokens, -1);
+    std::fill(part(kSlots), part(kSeqLens), -1);  // no slots and no states
     for (int64_t row = 0, token = 0; row < rows; ++row) {
       const bool is_padding = row >= int64_t(step.size());
       // In the order of `fields_`. With every other field 0, the sampler is greedy.
@@ -204,6 +212,8 @@ class Executor {
         part(kPositions)[token] = position;
         part(kSlots)[token] = blocks[position / block_size_] * block_size_ + position % block_size_;
       }
+      if (span.start) part(kStateReads)[row] = span.seq->state;
+      part(kStateWrites)[token - 1] = span.seq->state;
     }
   }
 
@@ -241,7 +251,7 @@ class Executor {
   const StepFunction resolve_tokens_, prefill_, decode_, sample_;
   int64_t num_fields_ = 0, num_launched_ = 0, num_fetched_ = 0;
   std::vector<int64_t> fields_;  // the places in a sampler's row of those that are not 0
-  Tensor cache_, inputs_, results_, scratch_;
+  Tensor cache_, states_, inputs_, results_, scratch_;
   Tensor board_;  // the last step's tokens, by row
   Transfer transfers_[2];
   void* stream_ = nullptr;

@@ -84,6 +84,7 @@ struct Sequence {
   std::vector<int32_t> tokens = {};
   int64_t prompt_length = 0, max_length = 0, num_computed = 0;
   std::vector<int32_t> blocks = {};
+  int32_t state = -1;  // while it runs, its slot for recurrent layers
   bool is_finished = false;
 
   int64_t length() const { return tokens.size(); }

@@ -25,7 +25,11 @@ using Step = std::vector<Span>;
 class Scheduler {
  public:
   Scheduler(std::vector<Sequence>& seqs, const Options& options, int64_t block_size)
-      : options_(options), block_size_(block_size), free_blocks_(options.num_blocks) {
+      : options_(options),
+        block_size_(block_size),
+        free_blocks_(options.num_blocks),
+        free_states_(options.max_num_seqs) {
+    std::iota(free_states_.rbegin(), free_states_.rend(), 0);
     std::iota(free_blocks_.rbegin(), free_blocks_.rend(), 0);
     for (Sequence& seq : seqs) waiting_.push_back(&seq);
   }
@@ -38,6 +42,8 @@ class Scheduler {
         if (waiting_.empty() || !grow(*waiting_.front())) break;
         running_.push_back(waiting_.front());
         waiting_.pop_front();
+        running_.back()->state = free_states_.back();
+        free_states_.pop_back();
       }
       Sequence& seq = *running_[step.size()];
       if (!grow(seq)) {
@@ -57,6 +63,8 @@ class Scheduler {
     free_blocks_.insert(free_blocks_.end(), seq.blocks.rbegin(), seq.blocks.rend());
     seq.blocks = {};
     seq.num_computed = 0;
+    if (seq.state >= 0) free_states_.push_back(seq.state);
+    seq.state = -1;
     running_.erase(std::remove(running_.begin(), running_.end(), &seq), running_.end());
   }
 
@@ -80,7 +88,7 @@ class Scheduler {
 
   const Options options_;
   const int64_t block_size_;
-  std::vector<int32_t> free_blocks_;
+  std::vector<int32_t> free_blocks_, free_states_;
   std::deque<Sequence*> waiting_;
   std::vector<Sequence*> running_;  // oldest first
 };

@@ -14,14 +14,17 @@ from mlc_paged.options import BuildOptions
 from mlc_paged.text.tokenizer import Tokenizer
 from tests import reference
 from tests.checkpoints import CHAT_TEMPLATE, MISTRAL, RandomModel, byte_tokenizer
-from tests.families import GEMMA3, GEMMA4_SHARED, GEMMA4_WIDE, MINISTRAL3
+from tests.families import GEMMA3, GEMMA4_SHARED, GEMMA4_WIDE, MINISTRAL3, QWEN3_5, QWEN3_5_MOE
 
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+QWEN_VISION = {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 2}
 UNCAPPED = RandomModel("gemma3-uncapped", GEMMA3.settings | {"final_logit_softcapping": None})
 CASES = {
     "gemma3": ("gemma3", UNCAPPED, VISION | {"num_attention_heads": 2}),
     "gemma4": ("gemma4", GEMMA4_SHARED, VISION | {"position_embedding_size": 8}),
     "gemma4_unified": ("gemma4_unified", GEMMA4_WIDE, {"mm_embed_dim": 32, "output_proj_dims": 32}),
+    "qwen3_5": ("qwen3_5", QWEN3_5, QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN3_5_MOE, QWEN_VISION),
     "mistral": ("mistral3", MISTRAL, VISION | {"num_attention_heads": 2}),
     "ministral3": ("mistral3", MINISTRAL3, VISION | {"num_attention_heads": 2}),
 }

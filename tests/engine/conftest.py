@@ -51,7 +51,9 @@ def new_llm(machine):
         return always_draft(llm) if draft else llm
 
     yield new
-    assert all(llm.stats()["num_used_blocks"] == 0 for llm in made)
+    assert all(
+        llm.stats()["num_used_blocks"] == llm.stats()["num_used_states"] == 0 for llm in made
+    )
 
 
 @pytest.fixture

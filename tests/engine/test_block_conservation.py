@@ -18,10 +18,12 @@ from mlc_paged.engine.engine import Engine
 from mlc_paged.engine.kv_cache import KVCacheManager
 from mlc_paged.engine.messages import Request
 from mlc_paged.engine.quota import Pacer
+from mlc_paged.engine.recurrent_drafter import RecurrentDrafter
 from mlc_paged.engine.scheduler import Limits, Scheduler
 from mlc_paged.engine.speculation import ModelDrafter, NgramDrafter
+from mlc_paged.engine.states import HybridCacheManager
 from mlc_paged.runtime.executor import DRAFT
-from mlc_paged.runtime.steps import Adapter, Results
+from mlc_paged.runtime.steps import NO_STATE, Adapter, Results
 
 BLOCK_SIZE, VOCABULARY, MAX_LENGTH, EXTRA_SAMPLES = 4, 5, 40, 6
 ADAPTERS = [Adapter(key=bytes([number]), values=None) for number in range(3)]
@@ -36,11 +38,11 @@ def next_token(prefix, is_draft=False):
 class SimulatedExecutor:
     cheap_rows, draft_cost, long_step_rows = 100, 0.01, 0
 
-    def __init__(self, limits, windows, overlap):
-        self.limits, self.windows = limits, windows
+    def __init__(self, limits, windows, overlap, has_states):
+        self.limits, self.windows, self.has_states = limits, windows, has_states
         self.device = SimpleNamespace(is_asynchronous=overlap)
         self.models = [None, SimpleNamespace(metadata={"max_seq_len": 30})]
-        self.caches, self.board = [{}, {}], []
+        self.caches, self.states, self.board = [{}, {}], [{}, {}], []
 
     def copy_blocks(self, pairs):
         for cache in self.caches:
@@ -77,6 +79,9 @@ class SimulatedExecutor:
                 for p in range(max(span.start + 1 - (window or MAX_LENGTH), 0), end):
                     assert cache[slot(span, p, group)] == ((group, span.adapter), *tokens[: p + 1])
 
+        if self.has_states[which]:
+            self.move_states(which, spans, lambda span, length: cache[slot(span, length - 1)])
+
         # The forward pass has read the tables by the time that the masks are asked for.
         prefixes = [cache[slot(spans[s.span], spans[s.span].start + s.offset)][1:] for s in samples]
         if late_masks:
@@ -89,6 +94,20 @@ class SimulatedExecutor:
                 words += [token, np.float32(-1 - (token - best) % VOCABULARY).view(np.int32)]
             starts.append(len(words))
         return Results(lambda: np.array(words, np.int32), starts, first_cell)
+
+    def move_states(self, which, spans, prefix):
+        """A state is the prefix that it has taken in. The spans run side by side."""
+        states = self.states[which]
+        written = [slot for span in spans for slot in span.state.writes.values()]
+        assert len(set(written)) == len(written)
+        for span in spans:
+            read, writes = span.state
+            assert states[read] == prefix(span, span.start) if span.start else read == NO_STATE
+            assert read not in written or read in writes.values()
+            for length, slot in writes.items():
+                assert length > span.start
+                is_reached = length <= span.start + len(span.tokens)
+                states[slot] = prefix(span, length) if is_reached else None
 
 
 class SlowGrammar:
@@ -129,14 +148,27 @@ class Blocks(RuleBasedStateMachine):
         max_tokens=st.integers(1, 24),
         caching=st.booleans(),
         overlap=st.booleans(),
-        draft=st.sampled_from([None, "ngram", "model"]),
+        draft=st.sampled_from([None, "ngram", "model", "recurrent"]),
+        num_states=st.sampled_from([0, 0, 0, 3, 4, 7, 30]),
         windows=st.sampled_from(WINDOWS),
         slots=st.integers(1, 2),
         paced_rows=st.sampled_from([None, 1, 5]),
     )
     def start(
-        self, num_blocks, max_seqs, max_tokens, caching, overlap, draft, windows, slots, paced_rows
+        self,
+        num_blocks,
+        max_seqs,
+        max_tokens,
+        caching,
+        overlap,
+        draft,
+        num_states,
+        windows,
+        slots,
+        paced_rows,
     ):
+        if num_states or draft == "recurrent":
+            windows = (None,)
         limits = Limits(
             max_seqs=max_seqs,
             max_tokens=max_tokens,
@@ -144,12 +176,16 @@ class Blocks(RuleBasedStateMachine):
             max_adapters=slots,
         )
         self.pool = BlockPool(num_blocks * len(windows), BLOCK_SIZE)
-        executor = SimulatedExecutor(limits, windows, overlap)
+        executor = SimulatedExecutor(limits, windows, overlap, (num_states, draft == "recurrent"))
         drafters = {
             "ngram": NgramDrafter(4, 100, 0),
             "model": ModelDrafter(4, executor, self.pool, max_tokens),
+            "recurrent": RecurrentDrafter(4, executor, self.pool, max_tokens, max_seqs=2),
         }
-        cache = KVCacheManager(self.pool, windows, step_tokens=max_tokens, prefix_caching=caching)
+        options = {"step_tokens": max_tokens, "prefix_caching": caching}
+        cache = KVCacheManager(self.pool, windows, **options)
+        if num_states:
+            cache = HybridCacheManager(self.pool, num_states, **options)
         scheduler = Scheduler(cache, limits)
         self.num_slots = cache.num_slots(MAX_LENGTH)
         assert self.num_slots >= min(num_blocks * BLOCK_SIZE, MAX_LENGTH)
@@ -244,6 +280,15 @@ class Blocks(RuleBasedStateMachine):
         assert sorted([*held, *pool._free, *pool._evictable]) == list(range(pool.num_blocks))
         assert not any(seq.tables for seq in scheduler.waiting)
 
+    @invariant()
+    def states_are_conserved(self):
+        scheduler = self.engine.scheduler
+        if pool := getattr(scheduler.cache, "states", None):
+            seqs = [*scheduler.running, *scheduler.parked, *scheduler.waiting]
+            held = Counter(slot for seq in seqs for slot in seq.states.by_length.values())
+            assert [held[slot] for slot in range(pool.num_blocks)] == pool.users
+            assert sorted([*held, *pool._free, *pool._evictable]) == list(range(pool.num_blocks))
+
     def teardown(self):
         if not hasattr(self, "engine"):
             return
@@ -253,9 +298,10 @@ class Blocks(RuleBasedStateMachine):
             self.step(1)
         assert not self.open
         assert self.pool.num_available == self.pool.num_blocks
+        assert self.engine.stats()["num_used_states"] == 0
 
 
 TestBlocks = Blocks.TestCase
 TestBlocks.settings = settings(
-    max_examples=800, stateful_step_count=30, derandomize=True, deadline=None
+    max_examples=1200, stateful_step_count=30, derandomize=True, deadline=None
 )

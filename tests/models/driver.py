@@ -12,6 +12,7 @@ class Sequences:
         width = -(-max(map(len, tokens)) // model.block_size)
         self.tables = np.random.default_rng(0).permutation(len(tokens) * width).reshape(-1, width)
         self.cache = model.allocate_kv_cache(self.tables.size)
+        self.states = model.allocate_states(len(tokens)) if model.state_elements else None
 
     def advance(self, counts):
         """The arguments for the next `counts` tokens, and each one's (sequence, position)."""
@@ -30,6 +31,10 @@ class Sequences:
             "slot_mapping": self.tables[seqs, positions // size] * size + positions % size,
             "block_tables": self.tables,
         }
+        if self.states:
+            reads = np.where(self.done > counts, np.arange(len(counts)), -1)
+            writes = np.where(positions + 1 == self.done[seqs], seqs, -1)
+            arguments["states"] = self.states, reads, writes
         return arguments, places
 
     def run(self, function, counts):

@@ -12,6 +12,7 @@ from tests import reference
 from tests.artifacts import accept_file, edit_manifest, flip_bit, follow_remedy, zero_half
 from tests.checkpoints import MISTRAL, ODD, TINY, artifact_for
 from tests.engine.conftest import as_ids, prompts_of, tokens_of
+from tests.families import QWEN3_5
 from tests.native.conftest import run_program
 from tests.release.kept import with_library
 
@@ -69,6 +70,20 @@ def test_it_batches_continuously_in_a_pool_that_runs_out(runner, machine, cache_
     assert any(1 < seqs < tokens for seqs, tokens in steps)  # a prompt joined others that decode
     needed = sum(map(len, prompts + outputs))
     assert sum(tokens for _, tokens in steps) > needed  # some were preempted, and computed again
+
+
+def test_it_drives_recurrent_layers_through_chunks_and_preemption(runner, machine):
+    prompts = prompts_of(1, 15, 40, 70, 33, 5)
+    flags = ["--max_num_seqs=3", "--max_num_batched_tokens=25", "--num_blocks=9", "--ignore_eos"]
+    outputs, steps = generate(
+        runner, artifact_for(machine, QWEN3_5), prompts, *flags, "--max_tokens=40"
+    )
+    for prompt, output in zip(prompts, outputs, strict=True):
+        logits = reference.logits(QWEN3_5.folder, prompt + output)[len(prompt) - 1 : -1]
+        assert (logits.max(1) - logits[range(40), output]).max() < (
+            0.02 if machine.on_gpu else 1e-4
+        )
+    assert sum(tokens for _, tokens in steps) > sum(map(len, prompts + outputs))
 
 
 def test_an_end_token_ends_a_sequence_at_any_point(runner, artifact):
