@@ -2,7 +2,7 @@
 
     q = write(qkv, positions, frequencies, slot_mapping, cache, layer)
     plan = plan_KIND(seq_lens, query_lens, num_tokens, *splitting)
-    attend_KIND(q, cache, layer, block_tables, out, *plan)
+    attend_KIND(q, cache, layer, block_tables, [sinks,] out, *plan)
     copy_blocks(cache, pairs)
 
 KIND is `decode`, `multi_query` or `prefill`.
@@ -41,7 +41,7 @@ def _add_write(ops: Ops, spec: AttentionSpec) -> None:
     with ops.builder.function("write", parameters, pure=False):
         half = spec.head_dim // 2
         write = RopeAndWrite(
-            heads=HeadsSpec(attention=spec),
+            heads=HeadsSpec(attention=replace(spec, has_sinks=False)),
             rotations=ops.rotations(positions, frequencies, num_turning=half, amplitude=1.0),
             places=ops.locate_slots(slots, spec.layout.block_size),
             cache=cache,
@@ -78,6 +78,8 @@ def _add_attend(ops: Ops, kind: str, like: AttentionPlan) -> None:
     out = tensor("out", [tokens, like.spec.q_width], ops.activation_dtype)
     cache = ops.cache_parameter(like.spec.layout, *sizes("slabs"))
     inputs = [q, cache, layer, tensor("block_tables", sizes("seqs", "width"))]
+    if like.spec.has_sinks:
+        inputs.append(tensor("sinks", [like.spec.num_heads], "float32"))
     plan = replace(like, items=as_parameters(like.items), scratch=as_parameters(like.scratch))
     parameters = [*inputs, out, *plan.items, *plan.scratch]
     with ops.builder.function(f"attend_{kind}", parameters, pure=False):

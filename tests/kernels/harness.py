@@ -1,7 +1,7 @@
 """Drives one attention layer, and computes what it should give in float64."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,18 +20,20 @@ class Shape:
     dtype: str = "bfloat16"
     window: int | None = None
     fp8: bool = False
+    sinks: bool = False
 
     def __str__(self):
         return (
             f"{self.heads}-{self.kv_heads}-{self.dim}-{self.dtype}-{self.window}"
             + "-fp8" * self.fp8
+            + "-sinks" * self.sinks
         )
 
 
-def reference(q, k, v, window=None):
+def reference(q, k, v, window=None, sinks=None):
     """Causal attention of the last len(q) tokens.
 
-    q is [Q, heads, D]; k and v are [L, KV heads, D].
+    q is [Q, heads, D]; k and v are [L, KV heads, D]; sinks is [heads].
     """
     if not len(k):
         return np.zeros(q.shape)
@@ -41,6 +43,9 @@ def reference(q, k, v, window=None):
     scores = q @ k.swapaxes(1, 2) / np.sqrt(q.shape[-1])
     age = length - queries + np.arange(queries)[:, None] - np.arange(length)
     scores[:, (age < 0) | (age >= (window or length))] = -np.inf
+    if sinks is not None:
+        scores = np.dstack([scores, np.broadcast_to(sinks[:, None], scores.shape[:2])])
+        v = np.pad(v, ((0, 0), (0, 1), (0, 0)))
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1)
 
@@ -56,6 +61,7 @@ def layer_for(machine, cache_type, shape):
         fp8=shape.fp8,
         window=shape.window,
     )
+    spec = replace(spec, has_sinks=shape.sinks)
 
     def compile_into(path):
         from mlc_paged.compiler.library import compile_library
@@ -161,8 +167,11 @@ class Layer:
         min_keys=256,
         wave_keys=128,
         item_keys=48,
+        sinks=None,
     ):
-        tables = self.ints(tables)
+        inputs = [cache, LAYER, self.ints(tables)]
+        if sinks is not None:
+            inputs.append(self.device.upload(sinks.astype(np.float32)))
         plan = self.library[f"plan_{kind}"](
             self.ints(seq_lens),
             self.ints(query_lens),
@@ -186,7 +195,7 @@ class Layer:
         results = []
         for _ in range(2):  # a plan serves every layer, so a run must leave it as it was
             out = self.activations(np.full(q.shape, np.nan))
-            self.library[f"attend_{kind}"](self.activations(q), cache, LAYER, tables, out, *plan)
+            self.library[f"attend_{kind}"](self.activations(q), *inputs, out, *plan)
             results.append(read(out).astype(np.float64).reshape(q.shape))
         np.testing.assert_array_equal(*results)
         return results[0]
@@ -205,7 +214,6 @@ class Layer:
 
     def check(self, kind, sequences, **options):
         got = self.attend(kind, sequences, **options)
-        self.assert_close(
-            got, np.concatenate([reference(*sequence, self.shape.window) for sequence in sequences])
-        )
+        want = [reference(*each, self.shape.window, options.get("sinks")) for each in sequences]
+        self.assert_close(got, np.concatenate(want))
         return got

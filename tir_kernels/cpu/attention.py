@@ -24,6 +24,8 @@ from tir_kernels.fp8 import from_cache
 from tir_kernels.knobs import CpuTile
 from tir_kernels.layout import MAX_DECODE_QUERIES, RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
+from tir_kernels.signature import with_optional
+from tir_kernels.sinks import sink_score
 
 TILE_QUERIES = MAX_DECODE_QUERIES
 TILE_RUNS = 4
@@ -116,6 +118,13 @@ class Task:
                 self.values[row, part] = splat(0, self.width)
             self.maximum[row] = NO_MAXIMUM
             self.sums[row, lanes(0, RUN)] = splat(0, RUN)
+
+    @T.inline
+    def start_from_sinks(self, sinks: Buffer) -> None:
+        if self.item.split == 0:
+            for row in range(self.num_rows):
+                self.maximum[row] = sink_score(self.spec, sinks, self.head, row)
+                self.sums[row, 0] = 1.0
 
     @T.inline
     def prefetch_tile(self, num_runs: Expr) -> None:
@@ -285,6 +294,7 @@ def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
         cache_: T.handle,
         layer: T.int64,
         tables_: T.handle,
+        sinks_: T.handle,
         items_: T.handle,
         partials_: T.handle,
         out_: T.handle,
@@ -301,6 +311,7 @@ def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
             cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
         )
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
+        sinks = T.match_buffer(sinks_, (spec.num_heads,), "float32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         partials = T.match_buffer(
             partials_,
@@ -325,6 +336,8 @@ def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
                         if turn % threads == thread:
                             task = Task(spec, tile, item, head, cache, layer)
                             task.start(q)
+                            if spec.has_sinks:
+                                task.start_from_sinks(sinks)
                             for first_key in range(item.key_start, item.key_end, TILE_KEYS):
                                 task.attend(tables, first_key)
                             task.finish(
@@ -339,4 +352,4 @@ def attention(spec: AttentionSpec, tile: CpuTile) -> PrimFunc:
                         first: T.let = item.first_partial(number // kv_heads - item.seq)
                         _merge_splits(spec, item, first, number % kv_heads, partials, out)
 
-    return attention
+    return with_optional(attention, sinks=spec.has_sinks)

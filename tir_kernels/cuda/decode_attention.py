@@ -18,6 +18,7 @@ from tir_kernels.cuda.tiles import Head, Pipeline, WarpSoftmax, reciprocal
 from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
+from tir_kernels.signature import with_optional
 
 LANES = 4  # floats in a load
 LOADS_IN_FLIGHT = 16
@@ -142,13 +143,16 @@ class Task:
         return piece // per_row, piece % per_row * LANES
 
     @T.inline
-    def attend(self, q: Buffer, results: Buffer) -> None:
+    def attend(self, q: Buffer, sinks: Buffer, results: Buffer) -> None:
         pipeline, item, index = T.meta_var((self.pipeline, self.item, self.thread // 32))
         warp = WarpSoftmax(self.spec, self.width // RUN, self.thread % 32)
         key_warp: T.let = T.truncdiv(index, self.row_warps)
         pipeline.start(item)
         own_rows: T.let = (index - key_warp * self.row_warps) * WARP_ROWS
         warp.start(q, item, self.head.kv_head, self.first_row + own_rows)
+        if self.spec.has_sinks:
+            if item.split == 0 and key_warp == 0:
+                warp.start_from_sinks(sinks, self.head.kv_head, self.first_row + own_rows)
         for step in range(pipeline.num_tiles(item)):
             pipeline.advance(item, step)
             if key_warp < self.key_warps:
@@ -231,6 +235,7 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
         cache_: T.handle,
         layer: T.int64,
         tables_: T.handle,
+        sinks_: T.handle,
         items_: T.handle,
         starts_: T.handle,
         partials_: T.handle,
@@ -245,6 +250,7 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
             cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
         )
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
+        sinks = T.match_buffer(sinks_, (spec.num_heads,), "float32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         starts = T.match_buffer(starts_, (num_starts,), "int32")
         partials = T.match_buffer(
@@ -278,11 +284,11 @@ def decode_attention(spec: AttentionSpec, tile: Tile, many_queries: bool) -> Pri
         for index in range(first, end):
             task = Task(pipeline, Item(items, index), Merge(spec, vectors), row_tile, warp_keys)
             if task.num_rows > 0:
-                task.attend(q, results)
+                task.attend(q, sinks, results)
                 if index + 1 < end:
                     pipeline.prefetch(Item(items, index + 1))
                 task.merge_warps(results, partials, worker, out)
                 if task.item.num_splits > 1:
                     task.merge_splits(partials, arrivals, worker, out)
 
-    return decode_attention
+    return with_optional(decode_attention, sinks=spec.has_sinks)

@@ -15,6 +15,7 @@ from tir_kernels.cuda.tiles import Head, WarpSoftmax
 from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, Item
+from tir_kernels.signature import with_optional
 
 KEYS, VALUES, FREE = range(3)  # a stage's barriers
 COPY = hopper.TENSOR_COPY.format(rank=2)
@@ -168,6 +169,7 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         cache_: T.handle,
         layer: T.int64,
         tables_: T.handle,
+        sinks_: T.handle,
         items_: T.handle,
         out_: T.handle,
     ) -> None:
@@ -176,6 +178,7 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         q = T.match_buffer(q_, (tokens, width), dtype)
         cache = T.match_buffer(cache_, (layers, blocks, layout.block_elements), dtype)
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
+        sinks = T.match_buffer(sinks_, (spec.num_heads,), "float32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
         cache_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
@@ -208,6 +211,8 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
             else:
                 T.ptx["setmaxnreg.inc.sync.aligned.u32"](hopper.consumer_registers(consumers))
                 warp.start(q, item, kv_head, first_row)
+                if spec.has_sinks:
+                    warp.start_from_sinks(sinks, kv_head, first_row)
                 stages.share_queries(warp, thread)
                 for index in range(stages.num_tiles):
                     stages.wait(index, KEYS)
@@ -222,4 +227,4 @@ def hopper_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
                         T.ptx.mbarrier.arrive.shared.b64(stages.barrier(index, FREE))
                 store_rows(warp, out, item, Head(spec, kv_head), first_row)
 
-    return hopper_attention
+    return with_optional(hopper_attention, sinks=spec.has_sinks)

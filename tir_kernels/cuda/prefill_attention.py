@@ -8,6 +8,7 @@ from tir_kernels.cuda.tiles import Head, Pipeline, WarpSoftmax, reciprocal
 from tir_kernels.knobs import WARP_ROWS, Tile
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import ITEM_FIELDS, Item
+from tir_kernels.signature import with_optional
 
 
 def tile_queries(spec: AttentionSpec, tile: Tile) -> int:
@@ -50,6 +51,7 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         cache_: T.handle,
         layer: T.int64,
         tables_: T.handle,
+        sinks_: T.handle,
         items_: T.handle,
         out_: T.handle,
     ) -> None:
@@ -60,6 +62,7 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
             cache_, (layers, blocks, layout.block_elements), layout.storage_dtype
         )
         tables = T.match_buffer(tables_, (seqs, table_width), "int32")
+        sinks = T.match_buffer(sinks_, (spec.num_heads,), "float32")
         items = T.match_buffer(items_, (num_items, ITEM_FIELDS), "int32")
         out = T.match_buffer(out_, (tokens, width), dtype)
         T.device_entry()
@@ -75,6 +78,8 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
         if item.num_queries > 0:
             pipeline.start(item)
             warp.start(q, item, head.kv_head, first_row)
+            if spec.has_sinks:
+                warp.start_from_sinks(sinks, head.kv_head, first_row)
             for index in range(pipeline.num_tiles(item)):
                 pipeline.advance(item, index)
                 warp.score(pipeline.keys, index % tile.stages, 0)
@@ -84,4 +89,4 @@ def prefill_attention(spec: AttentionSpec, tile: Tile) -> PrimFunc:
                 warp.accumulate(pipeline.values, index % tile.stages, 0)
             store_rows(warp, out, item, head, first_row)
 
-    return prefill_attention
+    return with_optional(prefill_attention, sinks=spec.has_sinks)

@@ -11,6 +11,7 @@ from tir_kernels.cuda.ptx import CHUNK, exp2, pack
 from tir_kernels.knobs import Tile, padding, row_units
 from tir_kernels.layout import RUN, AttentionSpec
 from tir_kernels.plan import NO_MAXIMUM, Item
+from tir_kernels.sinks import sink_score
 
 Corners = Sequence[Sequence[Expr]]
 
@@ -246,6 +247,13 @@ class WarpSoftmax:
                 self.visible_start[half] = item.visible_start(
                     self.spec.window, row // self.spec.group
                 )
+
+    @T.inline
+    def start_from_sinks(self, sinks: Buffer, kv_head: Expr, first_row: Expr) -> None:
+        """After `start`. Of the four lanes that share a row's sum, the first counts its sink."""
+        for half in T.unroll(2):
+            self.maximum[half] = sink_score(self.spec, sinks, kv_head, first_row + self.row(half))
+            self.total[half] = T.Select(self.lane % 4 == 0, T.float32(1), T.float32(0))
 
     @T.inline
     def score(self, keys: Buffer, stage: Expr, offset: Expr) -> None:
