@@ -17,6 +17,7 @@ from relax_models.ops.values import (
     width_of,
 )
 from tir_kernels import simple
+from tir_kernels.activations import Gating
 from tir_kernels.cpu import attention, cache_write, experts, inputs
 from tir_kernels.cpu.backend import CPU
 from tir_kernels.cpu.linear import Gemm, input_rounding, linear, register_tile
@@ -65,7 +66,7 @@ class CpuOps(Ops):
         ]
         self.run(self.kernel(experts.group, routing), choices, pairs, pair_tokens, *blocks)
         rows = self.gather_rows(self.finish_norm(x), pair_tokens)
-        gated = self._multiply_pairs(rows, layer.gate_up, spec.count, blocks, spec.activation)
+        gated = self._multiply_pairs(rows, layer.gate_up, spec.count, blocks, spec.gating)
         results = self._multiply_pairs(gated, layer.down, spec.count, blocks)
         out = self.new([tokens, width_of(results)], "float32")
         kernel = self.kernel(experts.combine, width_of(out), spec.top_k)
@@ -112,17 +113,16 @@ class CpuOps(Ops):
         return self.run(kernel, *self._prepare(x, matrix), layer.weight, layer.bias, out)
 
     def _multiply_pairs(
-        self, x: Var, layer: Linear, count: int, blocks: list[Var], gate: str | None = None
+        self, x: Var, layer: Linear, count: int, blocks: list[Var], gate: Gating | None = None
     ) -> Var:
         layer = self._in_panels(layer)
         matrix = replace(layer.matrix, out_features=layer.matrix.out_features // count)
-        gemm = Gemm(matrix=matrix, has_bias=False, gate=gate)
+        gemm = Gemm(matrix=matrix, has_bias=layer.bias is not None, gate=gate)
         tile = self.tuning.registers(matrix)
         kernel = self.kernel(experts.grouped_linear, gemm, count, tile, self.tuning.arch)
         out = self.new([rows_of(x), gemm.out_width], "float32")
-        return self.run(
-            kernel, *self._prepare(Normed(values=x), matrix), layer.weight, *blocks, out
-        )
+        rows = self._prepare(Normed(values=x), matrix)
+        return self.run(kernel, *rows, layer.weight, layer.bias, *blocks, out)
 
     def _prepare(self, x: Normed, matrix: WeightFormat) -> list[Var]:
         """The rows as this format's GEMM takes them."""

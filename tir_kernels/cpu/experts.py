@@ -123,7 +123,7 @@ def group(routing: Routing) -> PrimFunc:
 
 
 def grouped_linear(gemm: Gemm, num_experts: int, tile: CpuTile, arch: str) -> PrimFunc:
-    """As `linear`, with a row for each pair. `gemm` is one expert's, and the weight has all."""
+    """As `linear`, with a row for each pair. `gemm` is one expert's, and the tensors have all."""
     matrix = gemm.matrix
     num_tasks = matrix.shape[0] // 2
     rounding = input_rounding(matrix, arch)
@@ -135,6 +135,7 @@ def grouped_linear(gemm: Gemm, num_experts: int, tile: CpuTile, arch: str) -> Pr
         x_: T.handle,
         numbers_: T.handle,
         weight_: T.handle,
+        bias_: T.handle,
         blocks_: T.handle,
         num_blocks: T.Buffer((1,), "int32"),  # type: ignore[valid-type]
         out_: T.handle,
@@ -147,6 +148,7 @@ def grouped_linear(gemm: Gemm, num_experts: int, tile: CpuTile, arch: str) -> Pr
         weight = T.match_buffer(
             weight_, (num_experts * matrix.shape[0], *matrix.shape[1:]), matrix.storage_dtype
         )
+        bias = T.match_buffer(bias_, (num_experts * matrix.out_features,), "float32")
         blocks = T.match_buffer(blocks_, (max_blocks, BLOCK_FIELDS), "int32")
         out = T.match_buffer(out_, (rows, gemm.out_width), "float32")
         for job in T.parallel(T.int64(num_blocks[0]) * num_tasks):
@@ -155,10 +157,10 @@ def grouped_linear(gemm: Gemm, num_experts: int, tile: CpuTile, arch: str) -> Pr
             first_row: T.let = T.int64(blocks[block, FIRST_PAIR])
             num_rows: T.let = T.int64(blocks[block, NUM_PAIRS])
             run_task(
-                (x, numbers, weight, None, out), first_row, num_rows, job % num_tasks, first_task
+                (x, numbers, weight, bias, out), first_row, num_rows, job % num_tasks, first_task
             )
 
-    return with_optional(grouped_linear, numbers=has_numbers(rounding))
+    return with_optional(grouped_linear, numbers=has_numbers(rounding), bias=gemm.has_bias)
 
 
 def combine(width: int, top_k: int) -> PrimFunc:

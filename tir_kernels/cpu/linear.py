@@ -11,7 +11,7 @@ from typing import Any
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
-from tir_kernels.activations import ACTIVATIONS
+from tir_kernels.activations import Gating, gated
 from tir_kernels.cpu.archs import extensions_of, level_of
 from tir_kernels.cpu.bfloat16 import PairTile
 from tir_kernels.cpu.floats import Float8Tile, PlainTile
@@ -35,7 +35,7 @@ class Gemm:
 
     matrix: WeightFormat
     has_bias: bool
-    gate: str | None = None  # the activation, where the result is activation(gate) × up
+    gate: Gating | None = None  # where the result is made of a gate and an up
     adds: bool = False  # to what `out` holds
 
     @property
@@ -71,7 +71,7 @@ def task_runner(gemm: Gemm, tile: CpuTile, arch: str) -> Any:
     matrix = gemm.matrix
     width = gemm.out_width
     is_gated = gemm.gate is not None
-    activation = None if gemm.gate is None else ACTIVATIONS[gemm.gate]
+    task_columns = PANEL if is_gated else 2 * PANEL
     tile_rows = tile.rows
     tile_panels = tile.width // PANEL
     whole = lanes(0, PANEL)
@@ -91,11 +91,13 @@ def task_runner(gemm: Gemm, tile: CpuTile, arch: str) -> Any:
                 out[row, start + i] = result[tile_row, half, i]
 
     @T.inline
-    def add_bias(bias: Buffer, result: Buffer, tile_row: Expr, task: Expr) -> None:
+    def add_bias(bias: Buffer, result: Buffer, tile_row: Expr, task: Expr, start: Expr) -> None:
+        """The matrix's own biases begin at `start`. Those of all ups follow those of all gates."""
+        ups = T.meta_var(int(bias.ty.shape[0]) // 2)
         for half, i in T.grid(2, PANEL):
             column: T.let = (task if is_gated else 2 * task + half) * PANEL + i
             if column < width:
-                result[tile_row, half, i] += bias[column + (half * width if is_gated else 0)]
+                result[tile_row, half, i] += bias[start + column + (half * ups if is_gated else 0)]
 
     @T.inline
     def multiply(
@@ -140,11 +142,11 @@ def task_runner(gemm: Gemm, tile: CpuTile, arch: str) -> Any:
                         multiply(operands, result, first, height, first_task + task, tile_panels)
             for row in range(count):
                 if gemm.has_bias:
-                    add_bias(bias, result, row, task)
-                if activation is not None:
+                    add_bias(bias, result, row, task, first_task * task_columns)
+                if gemm.gate is not None:
                     gate: T.let = result[row, 0, whole]
-                    activated = T.meta_var(activation(gate, VECTOR_ARITHMETIC))
-                    result[row, 0, whole] = activated * result[row, 1, whole]
+                    up = T.meta_var(result[row, 1, whole])
+                    result[row, 0, whole] = gated(gemm.gate, gate, up, VECTOR_ARITHMETIC)
                     store(out, first + row, task * PANEL, result, row, 0)
                 else:
                     for half in range(2):
