@@ -89,7 +89,7 @@ def _integer_rows(matrix, stored):
     shifts = np.arange(0, 32, bits).reshape(2, -1).T.ravel()
     words = section(0, matrix.field_units, "<u4").astype(np.int64)
     fields = by_input(words[..., None] >> shifts & 2**bits - 1)
-    if matrix.scheme == "e2m1":
+    if matrix.scheme in ("e2m1", "mxfp4"):
         levels = np.array(matrix.table)[fields]
     elif matrix.scheme == "e4m3_blocks":
         levels = fields.astype(np.uint8).view("float8_e4m3fn").astype(np.float64) / 256

@@ -8,14 +8,16 @@ import pytest
 from mlc_paged.runtime.devices import open_device
 from mlc_paged.runtime.tensors import read, view
 from tests.reference import packed, stored_weights
-from tir_kernels.formats import FORMATS
+from tir_kernels.formats import PANEL_FORMATS, ROW_FORMATS
 from tir_kernels.formats.float8 import E4M3
 from tir_kernels.formats.quantized import Quantized
 
 ROWS, COLUMNS = 70, 300
+DTYPES = ["float16", "bfloat16"]
 MATRICES = [
     weight_format(out_features=ROWS, in_features=COLUMNS, dtype=dtype)
-    for weight_format, dtype in zip(FORMATS, itertools.cycle(["float16", "bfloat16"]))
+    for formats, dtypes in [(PANEL_FORMATS, DTYPES), (ROW_FORMATS, DTYPES[::-1])]
+    for weight_format, dtype in zip(formats, itertools.cycle(dtypes))
 ]
 each_matrix = pytest.mark.parametrize("matrix", MATRICES, ids=lambda matrix: matrix.name)
 

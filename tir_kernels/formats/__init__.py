@@ -30,6 +30,7 @@ from tir_kernels.formats.grouped import (
     Int4WithOffsets,
     Int8WithOffsets,
 )
+from tir_kernels.formats.mxfp4 import CudaMxfp4, Mxfp4
 from tir_kernels.formats.plain import CpuPanels, CudaRows
 
 PANEL_FORMATS: list[type[WeightFormat]] = [
@@ -44,6 +45,7 @@ PANEL_FORMATS: list[type[WeightFormat]] = [
     Float4,
     Int5,
     Float8BlockPanels,
+    Mxfp4,
 ]
 """The CPU's: one for each scheme."""
 ROW_FORMATS: list[type[WeightFormat]] = [
@@ -58,6 +60,7 @@ ROW_FORMATS: list[type[WeightFormat]] = [
     CudaFloat4,
     CudaInt5,
     CudaFloat8Blocks,
+    CudaMxfp4,
 ]
 """CUDA's."""
 FORMATS = [*PANEL_FORMATS, *ROW_FORMATS]

@@ -19,6 +19,7 @@ GROUP = 32
 """In most formats, weights share a scale among this many inputs of a row."""
 
 CACHED_WEIGHTS = 2**16  # packed at a time, so that NumPy's passes stay in the CPU's cache
+CACHED_LEVELS = 2**19  # of rows that are quantized already, which take a byte and few passes
 
 
 class GroupedIntegers(WeightFormat):
@@ -94,7 +95,8 @@ class GroupedIntegers(WeightFormat):
         return self.scale_unit(row, column) + self.offset_units - self.field_units
 
     def pack(self, stored: Array, rows: Array, values: Rows) -> None:
-        step = max(1, CACHED_WEIGHTS // self.padded_in_features)
+        count = CACHED_LEVELS if isinstance(values, Quantized) else CACHED_WEIGHTS
+        step = max(1, count // self.padded_in_features)
         for start in range(0, len(rows), step):
             piece = values[start : start + step]
             if isinstance(piece, Quantized):
@@ -128,15 +130,18 @@ class GroupedIntegers(WeightFormat):
         """Bytes whose low bits are the fields."""
         return levels.view(np.uint8)
 
-    def _sections(self, quantized: Quantized) -> Iterator[tuple[int, Array]]:
-        """Each section of a block: its first unit, and each row's words or units of it."""
-        fields = self._codes(quantized.levels) & 2**self.field_bits - 1
+    def _words(self, levels: Array) -> Array:
+        fields = self._codes(levels) & 2**self.field_bits - 1
         fields = fields.reshape(-1, 2 * self.fields)
         words = np.zeros(len(fields), np.uint32)
         for column in range(2 * self.fields):
             unit, field = self.locate(0, column)
             words |= fields[:, column].astype(np.uint32) << 16 * unit + self.field_bits * field
-        yield 0, words
+        return words
+
+    def _sections(self, quantized: Quantized) -> Iterator[tuple[int, Array]]:
+        """Each section of a block: its first unit, and each row's words or units of it."""
+        yield 0, self._words(quantized.levels)
         sections = [(self.field_units, quantized.scales), (self.offset_units, quantized.offsets)]
         for first, numbers in sections:
             if numbers is not None:
