@@ -144,6 +144,8 @@ def test_a_packing_keeps_its_bytes_or_raises_its_version():
         ("cuda-e2m1", 1): "666c6a693d9c",
         ("cuda-int5", 1): "cf0a16465b46",
         ("cuda-e4m3-blocks", 1): "2ec53b21b512",
+        ("panels-mxfp4", 1): "4f6e418597ca",
+        ("cuda-mxfp4", 1): "f10938a1551d",
     }
 
 
