@@ -16,7 +16,7 @@ Quantization = Literal[
     "e4m3_e4m3_f16", "e4m3_e4m3_bf16", "fp8",
     "kept_f32", "kept_f16", "kept_bf16",
     "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "fbgemm_fp8", "modelopt",
-    "modelopt_fp4", "gguf",
+    "modelopt_fp4", "mxfp4", "gguf",
 ]  # fmt: skip
 
 _PATTERNS = {

@@ -5,7 +5,7 @@ import functools
 import shlex
 from typing import Any
 
-from mlc_paged.compiler.checkpoints import gguf, multimodal, quantized
+from mlc_paged.compiler.checkpoints import gguf, gpt_oss, multimodal, quantized
 from mlc_paged.compiler.checkpoints.checkpoint import (
     EMBEDDING,
     GENERATION_CONFIG,
@@ -58,6 +58,9 @@ class TransformersCheckpoint(Checkpoint):
         with blaming(f"Cannot build {self.model}"):
             self._method = quantized.find_method(self.raw_config, self.folder)
         self.is_quantized = self._method is not None
+        has_dtype = self.raw_config.get("dtype") or self.raw_config.get("torch_dtype")
+        if self._method and self._method.default_dtype and not has_dtype:
+            self.raw_config = self.raw_config | {"dtype": self._method.default_dtype}
 
     def _refuse_adapter(self) -> None:
         """transformers would apply it. Nothing tells whether the weights have it merged already."""
@@ -148,6 +151,8 @@ class TransformersCheckpoint(Checkpoint):
             tensors = quantized.assemble(self._method, self._file_tensors)
         if HEAD in tensors and self.raw_config.get("tie_word_embeddings") is True:
             tensors.setdefault(EMBEDDING, tensors[HEAD])  # some tools keep only the head's copy
+        if self.raw_config.get("model_type") == gpt_oss.MODEL_TYPE:
+            tensors = gpt_oss.split_experts(tensors)
         return gather_experts(tensors)
 
     @property

@@ -12,6 +12,7 @@ from mlc_paged.compiler.checkpoints.quantized.fp8 import Fp8
 from mlc_paged.compiler.checkpoints.quantized.gptq import Gptq
 from mlc_paged.compiler.checkpoints.quantized.method import SCALE_DTYPES, Method, Module
 from mlc_paged.compiler.checkpoints.quantized.modelopt import ModelOpt
+from mlc_paged.compiler.checkpoints.quantized.mxfp4 import Mxfp4
 from mlc_paged.compiler.checkpoints.safetensors_file import FileTensor
 from mlc_paged.compiler.checkpoints.stored_tensor import StoredTensor
 from mlc_paged.errors import UserError
@@ -25,6 +26,7 @@ METHODS: dict[str, type[Method]] = {
     "fp8": Fp8,
     "fbgemm_fp8": Fp8,
     "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
 }
 SIDE_FILES = {
     "quantize_config.json": "gptq",
@@ -72,7 +74,8 @@ def assemble(method: Method, tensors: dict[str, FileTensor]) -> dict[str, Stored
     assembled: dict[str, StoredTensor] = {}
     for name, own in parts.items():
         matrix = method.read(Module(name, own))
-        assembled |= {f"{name}.{part}": tensor for part, tensor in own.items()}
+        stacks = method.read_stacks(Module(name, own))
+        assembled |= {f"{name}.{part}": tensor for part, tensor in (own | stacks).items()}
         if matrix:
             assembled[f"{name}.weight"] = matrix
     return assembled

@@ -16,6 +16,14 @@ from tir_kernels.formats.quantized import Array, Quantized
 
 # The sign is a code's highest bit. As in `Float4`, the levels are twice the values.
 _E2M1_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.int8)
+_FOUR_LEVELS = _E2M1_LEVELS[np.arange(2**16)[:, None] >> np.arange(0, 16, 4) & 15].view(np.uint32)
+
+
+def e2m1_levels(pairs: Array) -> Array:
+    """From rows of bytes that each have two codes, the low nibble first."""
+    if pairs.shape[1] % 2:
+        return e2m1_levels(np.pad(pairs, ((0, 0), (0, 1))))[:, :-2]
+    return _FOUR_LEVELS.take(np.ascontiguousarray(pairs).view(np.uint16)).view(np.int8)
 
 
 def by_row(numbers: FileTensor, shape: tuple[int, ...], block: Block, rows: range) -> Array:
@@ -68,11 +76,9 @@ class Nvfp4Matrix(StoredTensor):
         return Storage(scheme=Float4.scheme, has_levels=True)
 
     def rows(self, start: int, stop: int) -> Quantized:
-        pairs = self.codes.rows(start, stop)
-        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1)
         return Quantized(
             scheme=Float4.scheme,
-            levels=_E2M1_LEVELS[codes],
+            levels=e2m1_levels(self.codes.rows(start, stop)),
             scales=self.scales.rows(start, stop).astype(np.float32) * (self.tensor_scale / 2),
             group=Float4.group,
         )

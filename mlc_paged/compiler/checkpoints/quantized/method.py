@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any
+from typing import Any, ClassVar
 
 from mlc_paged.compiler.checkpoints.safetensors_file import FileTensor
 from mlc_paged.compiler.checkpoints.stored_tensor import FLOAT_DTYPES, StoredTensor
@@ -97,9 +97,16 @@ def block_setting(name: str, value: Any) -> Block:
 class Method(ABC):
     """Making one checks the settings, before any weights are downloaded."""
 
+    default_dtype: ClassVar[str | None] = None
+    """Of the model, where config.json names none."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self.settings = settings
 
     @abstractmethod
     def read(self, module: Module) -> StoredTensor | None:
         """None for a module that was left in floats."""
+
+    def read_stacks(self, module: Module) -> dict[str, StoredTensor]:
+        """Those of its parameters that hold a matrix for each expert, by their names in it."""
+        return {}
