@@ -40,6 +40,7 @@ class Answer:
         self.blocks: list[Block] = []
         self.calls: list[Block] = []
         self.awaits_closing = False  # the open call's arguments are all there
+        self.is_thinking = False
         self._markers = markers
         self._may_call = may_call
         self._news: list[Growth] = []

@@ -1,0 +1,1 @@
+"""The style of most models: a reply is one text, in which markers set thoughts and calls apart."""
