@@ -14,6 +14,7 @@ from mlc_paged.errors import UserError
 from mlc_paged.options import ChatOptions
 from mlc_paged.text.chat.conversation import Chat
 from mlc_paged.text.chat.format import ChatFormat, ChatPrompt
+from mlc_paged.text.chat.harmony.tokens import with_harmony_ends
 from mlc_paged.text.encoding import check_characters, encode_within, release_freed_memory
 from mlc_paged.text.pieces import read_piece, strip_dummy_space
 from mlc_paged.text.vocabulary import with_tags_as_text
@@ -58,7 +59,7 @@ class Tokenizer:
 
     @functools.cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        """The manifest's, and the tokenizer's own, which older manifests lack."""
+        """The manifest's, and the tokenizer's own, which older manifests lack, and Harmony's."""
         ids = set(self._manifest.eos_token_ids)
         if self.exists:
             settings = json.loads((self.require() / "tokenizer_config.json").read_bytes())
@@ -66,8 +67,11 @@ class Tokenizer:
             if isinstance(text, dict):  # an AddedToken
                 text = text["content"]
             token = None if text is None else self.backend.token_to_id(text)
-            if token is not None and token < self._manifest.recipe.spec["vocab_size"]:
+            vocab_size = self._manifest.recipe.spec["vocab_size"]
+            if token is not None and token < vocab_size:
                 ids.add(token)
+            added = {token: entry for token, entry in self._added.items() if token < vocab_size}
+            ids = with_harmony_ends(ids, added)
         return frozenset(ids)
 
     @functools.cached_property

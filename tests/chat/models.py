@@ -38,7 +38,7 @@ THINK, END_THINK, CALL, END_CALL = range(247, 251)
 END = 1
 
 
-def backend_with(markers):
+def backend_with(markers, special=SPECIAL_MARKERS):
     """A token for each byte that UTF-8 uses, which leaves TINY's vocabulary room for markers."""
     letters = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(map(chr, range(0xF5, 0x100))))
     vocabulary = {token: number for number, token in enumerate(["<s>", "</s>", *letters])}
@@ -46,7 +46,7 @@ def backend_with(markers):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<s>", "</s>"])
-    backend.add_tokens([AddedToken(text, special=text in SPECIAL_MARKERS) for text in markers])
+    backend.add_tokens([AddedToken(text, special=text in special) for text in markers])
     return backend
 
 

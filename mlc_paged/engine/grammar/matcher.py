@@ -60,7 +60,10 @@ class Grammar:
         self._matcher.consume_token(token)
         self.is_complete = self._matcher.is_stopped()
         self.error = explain(self._matcher.get_error())
-        self._look_for_gap(starts_thought=token == self._thought_starts_at)
+        starts_thought = token == self._thought_starts_at or (
+            token == self._gaps.header_ends_at and self._may_end_thought()
+        )
+        self._look_for_gap(starts_thought)
         self._thought_starts_at = None  # later that token is text, as in a string
 
     def compute_mask(self, max_cpu_s: float = MAX_MASK_CPU_S) -> None:
@@ -90,6 +93,9 @@ class Grammar:
             return self.mask
         masks = self._lookahead.masks if self._lookahead else []
         return masks[num_drafted - 1] if num_drafted <= len(masks) else None
+
+    def _may_end_thought(self) -> bool:
+        return any(self._matcher.validate_tokens([end]) for end in self._gaps.thought_ends_at)
 
     def _look_for_gap(self, starts_thought: bool) -> None:
         gaps = self._gaps

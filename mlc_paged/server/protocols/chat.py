@@ -141,7 +141,8 @@ class ChatReply(ChoicesReply):
                     call |= {"id": block.id, "type": "function", "function": function}
                 message.setdefault("tool_calls", []).append(call)
             elif self.body.include_reasoning:  # vLLM's clients read one name, DeepSeek's the other
-                message["reasoning"] = message["reasoning_content"] = text
+                thought = message.get("reasoning", "") + text
+                message["reasoning"] = message["reasoning_content"] = thought
         return message
 
     def _columns(self, piece: Piece) -> Columns | None:

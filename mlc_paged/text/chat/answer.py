@@ -73,6 +73,10 @@ class Answer:
         self._has_content |= bool(text)
         self._grow("content", text)
 
+    def add_verbatim(self, kind: Kind, text: str) -> None:
+        """For a format that has no whitespace of its own."""
+        self._grow(kind, text)
+
     def begin_call(self, name: str) -> None:
         call = Block("call", name=name, id=f"call_{secrets.token_hex(12)}", index=len(self.calls))
         self.blocks.append(call)

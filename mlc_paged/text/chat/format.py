@@ -11,6 +11,7 @@ from mlc_paged.errors import UserError
 from mlc_paged.options import NO_PARSER, ChatOptions
 from mlc_paged.text.chat import conversation
 from mlc_paged.text.chat.conversation import Chat
+from mlc_paged.text.chat.harmony import style as harmony
 from mlc_paged.text.chat.inline.style import InlineStyle
 from mlc_paged.text.chat.reasoning import REASONING_FORMATS
 from mlc_paged.text.chat.reply import ReplyFormat
@@ -30,13 +31,27 @@ class ChatPrompt:
 
 
 def check_parsers(options: ChatOptions) -> None:
-    for flag, name, formats in (
-        ("tool_call_parser", options.tool_call_parser, TOOL_FORMATS),
-        ("reasoning_parser", options.reasoning_parser, REASONING_FORMATS),
+    for flag, name, formats, harmonys in (
+        ("tool_call_parser", options.tool_call_parser, TOOL_FORMATS, harmony.CALLS_NAME),
+        ("reasoning_parser", options.reasoning_parser, REASONING_FORMATS, harmony.REASONING_NAME),
     ):
-        known = dict.fromkeys([*(name for kind in formats for name in kind.names), NO_PARSER])
+        names = [name for kind in formats for name in kind.names]
+        known = dict.fromkeys([*names, harmonys, NO_PARSER])
         if name is not None and name not in known:
             raise UserError(f"Unknown --{flag} {name!r}. Use one of: {', '.join(known)}.")
+    if harmony.names_harmony(options) and harmony.names_another_format(options):
+        raise UserError(
+            f"--tool_call_parser {harmony.CALLS_NAME} and --reasoning_parser "
+            f"{harmony.REASONING_NAME} are one format, and go with no other. Leave one flag out."
+        )
+
+
+def _choose_style(
+    source: str, added: Mapping[int, tokenizers.AddedToken], options: ChatOptions
+) -> Style:
+    if harmony.is_harmony(source, added, options):
+        return harmony.HarmonyStyle(added, options)
+    return InlineStyle(source, added, options)
 
 
 class ChatFormat:
@@ -51,7 +66,7 @@ class ChatFormat:
         self._options = options
         self._own_source = options.read_template()
         source = self._source(None, has_tools=True) or ""
-        self._style: Style = InlineStyle(source, added, options)
+        self._style = _choose_style(source, added, options)
         log.info(
             "Tool calls: %s. Reasoning: %s.",
             self._style.calls_name or "no known format",

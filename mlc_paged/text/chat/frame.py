@@ -24,6 +24,7 @@ class Gaps:
     thought_ends_at: frozenset[int] = frozenset()
     thought_starts_at: int | None = None
     starts_in_thought: bool = False
+    header_ends_at: int | None = None  # after it a thought starts, if a thought's end may follow
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,9 +33,9 @@ def regex(pattern: str) -> str:
     return "/" + re.sub(r"\\.|[/\n]", lambda m: escaped.get(m[0], m[0]), pattern) + "/"
 
 
-def json_schema(schema: dict[str, Any], is_lenient: bool) -> str:
+def json_schema(schema: dict[str, Any], is_lenient: bool, style: Any = JSON_STYLE) -> str:
     """A lenient one passes over the keywords that llguidance does not implement."""
-    options = JSON_STYLE | {"lenient": is_lenient, "coerce_one_of": is_lenient}
+    options = style | {"lenient": is_lenient, "coerce_one_of": is_lenient}
     return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 

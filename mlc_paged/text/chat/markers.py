@@ -28,6 +28,10 @@ class Markers:
     def token_of(self, marker: str) -> int | None:
         return self._ids.get(marker)
 
+    def id_of(self, marker: str) -> int:
+        """Of a marker that is known to be a token."""
+        return self._ids[marker]
+
     def as_read(self, marker: str) -> str:
         """What a parser looks for."""
         return self.characters[self._ids[marker]] if marker in self._ids else marker

@@ -17,6 +17,7 @@ from mlc_paged.text.encoding import check_characters, check_tokens
 from mlc_paged.text.special import SpecialTokens
 
 CallWriter = Callable[[list[Json]], str]
+TurnWriter = Callable[[list[Message]], str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,19 +64,26 @@ class ChatTemplate:
         self, rendering: Rendering, write_calls: CallWriter | None, limit: int | None
     ) -> tuple[str, list[int]]:
         """`write_calls` serves where the template passes over the calls in the history."""
+        quoted = _Quoter(self._special, limit).quote_rendering(self._checked(rendering))
+        return self._encode(self._render(self._arrange(quoted, write_calls)), limit)
+
+    def encode_with_turns(
+        self, head: Rendering, turns: list[Message], write_turns: TurnWriter, limit: int | None
+    ) -> tuple[str, list[int]]:
+        """The template renders only `head`. `write_turns` can write special tokens as it can."""
+        whole = replace(self._checked(head), messages=head.messages + turns)
+        quoted = _Quoter(self._special, limit).quote_rendering(whole)
+        num_in_head = len(head.messages)
+        head = replace(quoted, messages=quoted.messages[:num_in_head])
+        text = self._render(self._arrange(head, None)) + write_turns(quoted.messages[num_in_head:])
+        return self._encode(text, limit)
+
+    def _checked(self, rendering: Rendering) -> Rendering:
         for name in self._reserved_variables.intersection(rendering.variables):
             raise UserError(f"chat_template_kwargs cannot set {name}.")
-        quote = _Quoter(self._special, limit).quote
-        try:
-            quoted = replace(
-                rendering,
-                messages=quote(rendering.messages),
-                tools=quote(rendering.tools),
-                variables=quote(rendering.variables),
-            )
-        except RecursionError:
-            raise UserError("The messages or the tools are nested too deeply.") from None
-        text = self._render(self._arrange(quoted, write_calls))
+        return rendering
+
+    def _encode(self, text: str, limit: int | None) -> tuple[str, list[int]]:
         ids = self._special.encode(text, limit)
         return self._special.unquote(text), ids
 
@@ -200,6 +208,17 @@ class _Quoter:
         self._limit = limit
         self._num_quoted = 0
         self._num_characters = 0
+
+    def quote_rendering(self, rendering: Rendering) -> Rendering:
+        try:
+            return replace(
+                rendering,
+                messages=self.quote(rendering.messages),
+                tools=self.quote(rendering.tools),
+                variables=self.quote(rendering.variables),
+            )
+        except RecursionError:
+            raise UserError("The messages or the tools are nested too deeply.") from None
 
     def quote(self, value: Any) -> Any:
         """Tools have thousands of short strings, so the usual case is first, and quick."""
