@@ -148,6 +148,19 @@ def test_a_call_as_the_models_write_it(name, text):
     assert not reply.accepts(reply.ids(text.replace("code", "mode")))
 
 
+@pytest.mark.parametrize(
+    ("types", "value"),
+    [(["integer", "null"], None), (["string", "null"], None), ("string", "None")],
+)
+def test_qwens_xml_has_null_as_its_template_writes_it(types, value):
+    reply = Reply(tokenizer_of("qwen3_xml"), tools=[tool("f", x={"type": types})])
+    ids = reply.ids(
+        "<tool_call>\n<function=f>\n<parameter=x>\nNone\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert reply.accepts(ids)
+    assert calls_of(reply.parse(ids)) == [("f", {"x": value})]
+
+
 def random_reply(reply, rng, start=()):
     """Any tokens that the grammar allows, with a taste for those that end something."""
     grammar = reply.grammar()

@@ -23,7 +23,7 @@ from mlc_paged.text.chat.tools.schemas import Schemas, UnsupportedSchemaError, t
 OPENING = "<tool_call>"
 CLOSING = "</tool_call>"
 VALUE_END = "\n</parameter>"
-_PYTHON_BOOLEANS = {"True": "true", "False": "false"}  # as the templates write them
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as templates write them
 
 
 class QwenXml(ToolFormat):
@@ -94,6 +94,8 @@ def _parameter(lark: Lark, schemas: Schemas, name: str, schema: Any) -> str:
             options.append(lark.text_through(VALUE_END, schemas.string(branch)))
         elif branch["type"] == "boolean" and "enum" not in branch:
             options.append(f"/[Tt]rue|[Ff]alse/ {literal(VALUE_END)}")
+        elif branch["type"] == "null":
+            options.append(f"/None|null/ {literal(VALUE_END)}")
         else:
             options.append(f"{schemas.as_json(branch)} {literal(VALUE_END)}")
     head = literal(f"\n<parameter={name}>\n")
@@ -118,7 +120,7 @@ def _types_of(tool: Tool | None, key: str) -> set[str] | None:
 
 def _read_value(text: str, types: set[str] | None) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
-        value = json.loads(_PYTHON_BOOLEANS.get(text, text))
+        value = json.loads(_PYTHON_CONSTANTS.get(text, text))
         json.dumps(value, allow_nan=False)
         kinds = {type_of(value), "number"} if type_of(value) == "integer" else {type_of(value)}
         if not isinstance(value, str) and (types is None or "string" not in types or kinds & types):
