@@ -83,7 +83,7 @@ def _choice(output: CompletionOutput) -> Row:
         "token_ids": output.token_ids,
         "finish_reason": output.finish_reason,
     }
-    if output.reasoning or output.tool_calls:
+    if output.reasoning or output.tool_calls or output.content not in (None, output.text):
         row |= {name: getattr(output, name) for name in ("reasoning", "content", "tool_calls")}
     return row if output.logprobs is None else row | {"logprobs": _plain(output.logprobs)}
 
