@@ -148,6 +148,13 @@ def _kept_storage(checkpoint: Checkpoint) -> dict[str, Storage]:
         log.warning(
             "%d matrices of type %s cannot stay so, and are stored at 8 bits.", count, dtype
         )
+    schemes = collections.Counter(
+        storage.scheme + (" with activation order" if storage.column_order else "")
+        for storage in kept.values()
+        if storage.has_levels
+    )
+    for scheme, count in schemes.items():
+        log.info("%d matrices keep their own numbers, as %s.", count, scheme)
     return kept
 
 

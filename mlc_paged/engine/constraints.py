@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mlc_paged.engine.params import SamplingParams
 from mlc_paged.text.chat.format import ChatPrompt
-from mlc_paged.text.chat.frame import Frame, frame_of
+from mlc_paged.text.chat.frame import Frame
 from mlc_paged.text.tokenizer import Tokenizer
 
 
@@ -22,7 +22,7 @@ class Constraints:
             return cls(bad_words=tuple(words))
         if chat.banned_token is not None:
             words.append((chat.banned_token,))
-        frame = frame_of(chat.reply, binds_answer=params.grammar_source is not None)
+        frame = chat.reply.frame(binds_answer=params.grammar_source is not None)
         return cls(frame=frame, bad_words=tuple(words))
 
 

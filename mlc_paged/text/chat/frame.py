@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from mlc_paged.errors import UserError
 from mlc_paged.text.chat.conversation import Json, Tool
 from mlc_paged.text.chat.lark import Lark
 from mlc_paged.text.chat.markers import Markers
 from mlc_paged.text.chat.tools.schemas import UnsupportedSchemaError, closed
-
-if TYPE_CHECKING:
-    from mlc_paged.text.chat.reply import ReplyFormat
 
 ArgumentsGrammar = Callable[[Lark, Json, bool], str]  # as `ToolFormat.arguments_grammar`
 
@@ -45,11 +41,6 @@ class Frame:
     tools: tuple[ToolRules, ...]
     gaps: Gaps
     holds_answer: bool
-
-
-def frame_of(reply: "ReplyFormat", binds_answer: bool) -> Frame | None:
-    """`binds_answer` says that the request has a schema or regex. None leaves that as it is."""
-    return reply.frame(binds_answer)
 
 
 def tool_rules(

@@ -33,7 +33,8 @@ class ReplyFormat(ABC):
         """Goes on until the text ends."""
 
     @abstractmethod
-    def frame(self, binds_answer: bool) -> Frame | None: ...
+    def frame(self, binds_answer: bool) -> Frame | None:
+        """`binds_answer` says that the request has a schema or regex. None leaves that as it is."""
 
 
 class ReplyParser:
