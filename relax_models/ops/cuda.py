@@ -7,6 +7,7 @@ from typing import Any
 from tvm.relax import Expr, Var
 
 from relax_models.ops.base import Ops
+from relax_models.ops.cuda_experts import Mixture
 from relax_models.ops.cuda_routes import Routes
 from relax_models.ops.stages import (
     AddAdapters,
@@ -19,13 +20,23 @@ from relax_models.ops.stages import (
     Scale,
     Stage,
 )
-from relax_models.ops.values import AttentionPlan, Linear, Norm, Normed, Size, rows_of, width_of
+from relax_models.ops.values import (
+    AttentionPlan,
+    ExpertLayer,
+    Linear,
+    Norm,
+    Normed,
+    Size,
+    rows_of,
+    width_of,
+)
 from tir_kernels import pointwise, simple
 from tir_kernels.cuda import cache_write, decode_attention, lora, prefill_attention
 from tir_kernels.cuda.backend import CUDA
 from tir_kernels.cuda.epilogues import PART
 from tir_kernels.cuda.hopper_attention import hopper_attention
 from tir_kernels.cuda.norm import ResidualUpdate, rms_norm, update_residual
+from tir_kernels.cuda.pair_rows import AddAndNorm
 from tir_kernels.cuda.ptx import CHUNK
 from tir_kernels.cuda.tuning import CudaTuning
 from tir_kernels.formats.float8 import CudaQuantized
@@ -87,6 +98,25 @@ class CudaOps(Ops):
             return self._store_and_update(routes, stages), []
         return self._store(routes, "float32"), stages
 
+    def mix_experts(
+        self, x: Normed, scores: Var, layer: ExpertLayer, stages: Sequence[Stage] = ()
+    ) -> Var | Normed:
+        """The kernel that combines a token's results also takes the usual stages after it."""
+        layer = replace(layer, gate_up=self._in_rows(layer.gate_up), down=self._in_rows(layer.down))
+        mixture = Mixture(self, self.tuning, scores, layer)
+        results = mixture.run_experts(x)
+        match stages:
+            case [AddTo(residual), NextNorm(norm)]:
+                factor = 1.0
+            case [Scale(factor), AddTo(residual), NextNorm(norm)]:
+                pass
+            case _:
+                return self._apply_after_experts(mixture.combine(results), list(stages))
+        out = self._new_normed(residual, norm)
+        ending = AddAndNorm(scale=factor, eps=norm.eps, dtype=self.dtype)
+        mixture.combine_into(results, ending, norm.weights, residual, out.values)
+        return out
+
     def plan_adapters(self, slots: Var, adapters: Var) -> Var:
         count = lora.max_items(rows_of(slots), rows_of(adapters))
         items = self.new([count, lora.ITEM_TOKENS + 1], "int32")
@@ -140,6 +170,16 @@ class CudaOps(Ops):
         weight = self.run(kernel, layer.weight, self.new(rows.shape, rows.dtype))
         self.fill(1, 0)  # a GEMM reads its weights at once, so a kernel that waits comes between
         return replace(layer, matrix=rows, weight=weight)
+
+    def _apply_after_experts(self, x: Var, stages: list[Stage]) -> Var | Normed:
+        """With one kernel for as many of the last stages as `update_residual` can do."""
+        for start in range(len(stages)):
+            last = stages[start:]
+            if _is_residual_update(last, width_of(x)) and isinstance(last[-1], NextNorm):
+                out = self._new_normed(x, last[-1].norm)
+                self._update_residual(ALL_ROWS, self.apply(x, stages[:start]), last, out)
+                return out
+        return self.apply(x, stages)
 
     def _adapters_update(self, stage: AddAdapters, x: Expr | None) -> Var:
         """`[tokens, out_features]`, for `x` or else for the stage's own inputs."""

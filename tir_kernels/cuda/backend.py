@@ -15,6 +15,7 @@ class CudaBackend(Backend):
     dtypes = ("bfloat16", "float16")
     weight_formats: ClassVar = by_scheme(*ROW_FORMATS)
     interleaves_gates = False
+    has_experts = True
     adapters_in_rows = True
     has_thread_blocks = True
     key_lanes = 1  # plain rows, for `ldmatrix`

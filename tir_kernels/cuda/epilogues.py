@@ -7,7 +7,7 @@ them before the main loop starts, so that no read of global memory is left for t
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
-from tir_kernels.activations import ACTIVATIONS
+from tir_kernels import activations
 from tir_kernels.cuda import ptx
 from tir_kernels.fp8 import to_cache
 from tir_kernels.layout import AttentionSpec
@@ -44,8 +44,8 @@ class Store:
 class Gate(Store):
     """The matrix has all gates, and then all ups."""
 
-    def __init__(self, activation: str, out: Buffer) -> None:
-        self.activation = ACTIVATIONS[activation]
+    def __init__(self, gating: activations.Gating, out: Buffer) -> None:
+        self.gating = gating
         self.out = out
         self.span = int(out.ty.shape[1])
 
@@ -53,7 +53,7 @@ class Gate(Store):
     def finish(self, token: Expr, channels: Pair, values: Pair, _: list[Expr], live: Expr) -> None:
         gate, up = T.meta_var(values)
         if live:
-            gated: T.let = self.activation(gate, ptx.FAST_ARITHMETIC) * up
+            gated: T.let = activations.gated(self.gating, gate, up, ptx.FAST_ARITHMETIC)
             self.out[token, channels[0]] = T.cast(gated, self.out.dtype)
 
 

@@ -9,7 +9,7 @@ import math
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
-from tir_kernels.activations import ACTIVATIONS, Arithmetic
+from tir_kernels.activations import Arithmetic, gated
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.hopper import WARPGROUP
 from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Task
@@ -31,6 +31,7 @@ class Results:
         self.gemm = gemm
         self.tile = tile
         self.out = out
+        self.out_width = int(out.ty.shape[-1])
         self.warpgroup, self.member = thread // WARPGROUP, thread % WARPGROUP
         self.lane = thread % 32
         self.fragment_width = FRAGMENT // gemm.channels_per_output
@@ -62,6 +63,9 @@ class Results:
     def _channel(self, task: Task, fragment: Expr, side: Expr) -> Expr:
         span = self.gemm.out_width if self.gemm.is_gated else 8
         return T.min(self._column(task, fragment) + side * span, self.gemm.matrix.out_features - 1)
+
+    def out_column(self, task: Task, channel: Expr) -> Expr:
+        return channel
 
     def _row(self, eighth: Expr, neighbour: Expr) -> Expr:
         """In the tile."""
@@ -106,8 +110,9 @@ class Results:
                 value = T.meta_var(
                     self._value(task, sums, update, [i // 2, row // 2, i % 2, row % 2])
                 )
-                if T.And(token < task.end_token, channel < self.gemm.out_width):
-                    self.out[T.int64(token), *splits, channel] = value
+                place = T.meta_var(self.out_column(task, channel))
+                if T.And(token < task.end_token, place < self.out_width):
+                    self.out[T.int64(token), *splits, place] = value
 
     def _stage(self, task: Task, sums: Buffer, update: Buffer, batch: Expr, fragment: Expr) -> None:
         """`stmatrix` transposes, so that a token's results lie side by side."""
@@ -117,7 +122,7 @@ class Results:
             if not self.gemm.is_gated:
                 return value
             up = self._value(task, sums, update, [fragment, eighth, 1, neighbour])
-            return ACTIVATIONS[self.gemm.activation](value, _ARITHMETIC) * up
+            return gated(self.gemm.activation, value, up, _ARITHMETIC)
 
         for side in range(2 // self.gemm.channels_per_output):
             pairs = [
@@ -144,8 +149,9 @@ class Results:
                     place = T.meta_var([self.warpgroup, batch % 2, row, column])
                     words = T.meta_var(ptx.load("shared", self.staged.ptr_to(place), 4))
                     channel: T.let = task.first_out + self.warpgroup * self.width + column
-                    if T.And(first + row < task.end_token, channel < self.gemm.out_width):
-                        ptx.store("global", self.out.ptr_to([T.int64(first + row), channel]), words)
+                    own = T.meta_var(self.out_column(task, channel))
+                    if T.And(first + row < task.end_token, own < self.out_width):
+                        ptx.store("global", self.out.ptr_to([T.int64(first + row), own]), words)
 
     @T.inline
     def store(self, task: Task, sums: Buffer, update: Buffer) -> None:

@@ -27,7 +27,7 @@ STEP_UNITS = 16  # of K, in one `wgmma`
 READ_ONCE_TILES = 2  # with no more tiles of rows, the weights are not worth keeping in L2
 
 
-def _weight_boxes(gemm: ManyRowGemm, tile: WgmmaTile) -> Boxes:
+def weight_boxes(gemm: ManyRowGemm, tile: WgmmaTile) -> Boxes:
     """For a gate, 8 gates alternate with their 8 ups, so that a thread's sums have both."""
     matrix = gemm.matrix
     length = math.prod(matrix.shape[1:])
@@ -45,6 +45,15 @@ def _weight_boxes(gemm: ManyRowGemm, tile: WgmmaTile) -> Boxes:
         strides=(length,),
         box=(units, tile.channels),
         is_swizzled=is_swizzled,
+    )
+
+
+def input_boxes(gemm: ManyRowGemm, tile: WgmmaTile, rows: Expr, height: Expr) -> Boxes:
+    bytes_each = 1 if gemm.is_float8 else 2
+    return Boxes(
+        extents=(gemm.matrix.in_features * bytes_each // 2, rows),
+        strides=(gemm.input_row[0] * bytes_each // 2,),
+        box=(COLUMNS, height // tile.cluster),
     )
 
 
@@ -217,14 +226,6 @@ def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> P
     consumers = WARPGROUP * tile.warpgroups
     threads = consumers + (WARPGROUP if tile.moves_registers(matrix) else 64)
     x_width, x_dtype = gemm.input_row
-    bytes_each = 1 if gemm.is_float8 else 2
-
-    def input_boxes(rows: Expr, height: Expr) -> Boxes:
-        return Boxes(
-            extents=(matrix.in_features * bytes_each // 2, rows),
-            strides=(x_width * bytes_each // 2,),
-            box=(COLUMNS, height // tile.cluster),
-        )
 
     @T.prim_func
     def hopper_linear(
@@ -247,8 +248,8 @@ def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> P
         input_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         weight_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         tasks = Tasks(gemm, tile, rows, splits, multiprocessors)
-        input_boxes(rows, tasks.height).encode(input_map, x)
-        _weight_boxes(gemm, tile).encode(weight_map, weight)
+        input_boxes(gemm, tile, rows, tasks.height).encode(input_map, x)
+        weight_boxes(gemm, tile).encode(weight_map, weight)
         T.device_entry()
         T.attr({ptx.PLACES_OWN_WAIT: 1})
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": tile.blocks})

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from tvm.script import tirx as T
 from tvm.tirx import Expr
 
+from tir_kernels.activations import Gating
 from tir_kernels.cuda.norm import float8_width
 from tir_kernels.formats import WeightFormat
 from tir_kernels.formats.float8 import CudaFloat8Rows
@@ -29,7 +30,7 @@ class ManyRowGemm:
     epilogue: Literal["store", "store_float32", "partial_sums", "gate"]
     has_bias: bool = False
     has_update: bool = False  # to add, as a bias that differs by token
-    activation: str = ""  # for `gate`
+    activation: Gating = ""  # for `gate`
 
     @property
     def is_float8(self) -> bool:
@@ -120,10 +121,10 @@ class Tasks:
     def locate(self, number: Expr) -> Task:
         tile = self.tile
         band_tiles = BAND_ROWS // tile.rows
-        tile_number, split = _divide(number, self.splits)
-        band, in_band = _divide(tile_number, band_tiles * self.channel_tiles)
+        tile_number, split = divide(number, self.splits)
+        band, in_band = divide(tile_number, band_tiles * self.channel_tiles)
         own_tiles = T.min(self.row_tiles - band * band_tiles, band_tiles)
-        channel_tile, row_tile = _divide(in_band, own_tiles)
+        channel_tile, row_tile = divide(in_band, own_tiles)
         steps = tile.num_steps(self.gemm.matrix)
         outputs = tile.channels // self.gemm.channels_per_output
         first_token = T.Bind((band * band_tiles + row_tile) * self.height)
@@ -137,7 +138,7 @@ class Tasks:
         )
 
 
-def _divide(number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+def divide(number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
     """In registers, where TVM's simplifier leaves the results alone."""
     results = T.alloc_local((2,), "int32")
     T.buffer_store(results, T.truncdiv(number, divisor), [0])

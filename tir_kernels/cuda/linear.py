@@ -68,8 +68,7 @@ class Ending:
             piece % self.tile.pairs,
         )
         channels = T.Bind(block.channel(pair, 0)), T.Bind(block.channel(pair, 1))
-        last_pair = math.ceil(block.matrix.out_features / (2 * block.span)) * block.span
-        exists = T.And(block.first_pair + pair < last_pair, channels[0] < block.matrix.out_features)
+        exists = block.has_pair(pair, channels[0])
         return T.Bind(row), pair, channels, T.And(row < block.num_tokens, exists)
 
     def _total(self, row: Expr, column: Expr) -> Expr:
@@ -105,7 +104,7 @@ class Ending:
                 for i in T.unroll(math.ceil(block.matrix.in_features / PART / lanes)):
                     part: T.let = i * lanes + block.thread % lanes
                     total += T.if_then_else(
-                        part < num_parts, squares[T.int64(block.first_token + row), part], 0.0
+                        part < num_parts, squares[T.int64(block.input_row(row)), part], 0.0
                     )
             total = ptx.sum_over_lanes(total, lanes)
             if row < tile.rows and block.thread % lanes == 0:
@@ -210,7 +209,7 @@ def linear(gemm: Gemm, tile: LinearTile) -> PrimFunc:
         warp.start(weight, update if gemm.has_update else None)
         for step in range(block.num_steps):
             stages.advance(step)
-            warp.accumulate(stages)
+            warp.accumulate(stages, tile.rows)
         warp.finish(update if gemm.has_update else None)
         T.cuda.cta_sync()
         warp.spill(ending.results)

@@ -57,6 +57,14 @@ class Block:
         """For a row of the tile."""
         return self.clamp(self.channel(row % self.tile.pairs, row // self.tile.pairs))
 
+    def has_pair(self, pair: Expr, first_channel: Expr) -> Expr:
+        last_pair = math.ceil(self.matrix.out_features / (2 * self.span)) * self.span
+        return T.And(self.first_pair + pair < last_pair, first_channel < self.matrix.out_features)
+
+    def input_row(self, row: Expr) -> Expr:
+        """For a token of the tile."""
+        return self.first_token + row
+
     def sync_splits(self) -> None:
         if self.tile.splits == 1:
             T.evaluate(T.cuda.cta_sync())
@@ -145,9 +153,7 @@ class Stages:
             block.weight_row,
             is_padded=bool(matrix.bits),
         )
-        self.input_stream = Stream(
-            block, self.inputs, block.x, tile.depth, lambda row: block.first_token + row
-        )
+        self.input_stream = Stream(block, self.inputs, block.x, tile.depth, block.input_row)
         self.current = T.alloc_local((1,), "int32")  # counted, since a remainder costs much more
 
     def address(self, stages: Buffer, row: Expr, chunk: Expr) -> Expr:
@@ -245,12 +251,13 @@ class Warp:
             self._add(update)
 
     @T.inline
-    def accumulate(self, stages: Stages) -> None:
+    def accumulate(self, stages: Stages, rows: int) -> None:
+        """For the tile's first `rows`, a multiple of 8."""
         for i in T.unroll(self.groups):
             group = T.meta_var(self.depth_warp * self.groups + i)
             for fragment in T.unroll(self.fragments):
                 self._load_weights(stages, fragment, group)
-            for tokens in T.unroll(self.tile.rows // 8):
+            for tokens in T.unroll(rows // 8):
                 inputs = T.meta_var(self._load_inputs(stages, tokens, group))
                 for fragment in T.unroll(self.fragments):
                     self._multiply(inputs, fragment, tokens)

@@ -88,6 +88,13 @@ def load(space: str, address: Expr, count: int) -> list[Expr]:
     return [words[i] for i in range(count)]
 
 
+def load_early(register: Expr, address: Expr) -> None:
+    """A word from L2, before this kernel's wait. Some kernel must have waited for its writer, and
+    only then have let the next start.
+    """
+    T.evaluate(T.ptx["ld.global.cg.b32"](register, address))
+
+
 def store(space: str, address: Expr, words: Sequence[Expr]) -> None:
     vector = f".v{len(words)}" if len(words) > 1 else ""
     T.evaluate(T.ptx[f"st.{space}{vector}.b32"](address, *words))
@@ -147,6 +154,11 @@ def from_lane(value: Expr, flipped_bits: Expr) -> Expr:
 def of_lane_0(value: Expr) -> Expr:
     """The compiler then knows that a warp has one value, and keeps it in a uniform register."""
     return T.tvm_warp_shuffle(0xFFFFFFFF, value, 0, 32, 32)
+
+
+def over_warp(operation: str, value: Expr) -> Expr:
+    """The `min` or `max` of the lanes' uint32 values, in one instruction."""
+    return compute(f"redux_sync.{operation}.u32", "uint32", value, T.uint32(0xFFFFFFFF))
 
 
 def max_over_lanes(value: Expr, count: int) -> Expr:

@@ -16,6 +16,7 @@ MAX_QUANTIZED_ROWS = 256  # without `wgmma`: past this, dequantizing for cuBLAS 
 MAX_WIDENED_ROWS = 2048  # and with it
 MAX_PLAIN_ROWS = 192  # for 16-bit weights
 WGMMA_ROWS = (64, 128, 256, 2048)  # each has a tile, and the last one's serves any more
+MIN_GROUPED_TOKENS = 64  # up to here a norm may be pending, which only `mma.sync` tiles finish
 
 # Multiprocessors of the usual card, and KiB of shared memory in each.
 _GPUS = {80: (108, 164), 90: (132, 228), 100: (148, 228), 103: (148, 228)}
@@ -167,6 +168,71 @@ class CudaTuning(Tuning):
         alike = self._entry(f"{shape}-{4 if matrix.bits < 8 else 8}bit")
         default = self._shrunk(matrix, alike) if alike else default
         return self._choose(f"{shape}-{matrix.scheme}", default, check)
+
+    def grouped_rows(self, num_experts: int, top_k: int) -> list[tuple[range, int]]:
+        """The height of the experts' tiles, by a step's tokens. Those above 64 are `wgmma`'s.
+
+        Routing is uneven, so a tile has room for more than an expert's mean number of pairs.
+        """
+
+        def tokens_at(mean_pairs: int) -> int:
+            return mean_pairs * num_experts // top_k
+
+        limits = {8: 8, 32: max(tokens_at(16), MIN_GROUPED_TOKENS)}
+        if self.has_wgmma:
+            limits |= {128: max(tokens_at(96), limits[32]), 256: ANY_ROWS - 1}
+        else:
+            limits |= {64: ANY_ROWS - 1}
+        bounds = itertools.pairwise([0, *limits.values()])
+        return [
+            (range(low + 1, high + 1), rows)
+            for (low, high), rows in zip(bounds, limits, strict=True)
+        ]
+
+    def grouped_linear(self, matrix: WeightFormat, top_k: int, rows: int) -> LinearTile:
+        """`matrix` is one expert's."""
+
+        def check(tile: LinearTile) -> None:
+            if tile.rows != rows or tile.splits > 1:
+                raise ValueError(f"these experts need {rows} rows and no splits")
+            tile.check(matrix, self.shared_bytes(), has_clusters=False)
+
+        name = f"linear/{rows}x{top_k}x{matrix.out_features}x{matrix.in_features}-{matrix.scheme}"
+        return self._choose(name, self._grouped_by_rule(matrix, top_k, rows), check)
+
+    def grouped_wgmma(self, matrix: WeightFormat, rows: int, epilogue: str) -> WgmmaTile:
+        """`matrix` is one expert's. A cluster halves the inputs' share of L2's bandwidth."""
+
+        def check(tile: WgmmaTile) -> None:
+            if tile.rows != rows:
+                raise ValueError(f"these experts need {rows} rows")
+            tile.check(matrix, epilogue, self.shared_bytes(tile.blocks))
+
+        cluster = 2 if rows == 256 or matrix.bits else 1
+        default = self.with_most_stages(matrix, WgmmaTile(rows, 2, 1, 2, 2, cluster), epilogue)
+        name = f"wgmma/{rows}x{matrix.out_features}x{matrix.in_features}-{matrix.scheme}-experts"
+        return self._choose(name, default, check)
+
+    def _grouped_by_rule(self, matrix: WeightFormat, top_k: int, rows: int) -> LinearTile:
+        """Blocks are short, so several share a multiprocessor, and one's loads cover another's
+        start and end. The thinnest tiles spread a single token's experts over the whole machine.
+        """
+        if rows > 8 and matrix.bits:
+            options = [LinearTile(rows, 32 * across, 256, 3, across, 2, 1, 2) for across in (4, 2)]
+        elif rows > 32:
+            options = [LinearTile(rows, 128, 64, 4, 4, 1, blocks=2)]
+        elif rows > 8:
+            options = [LinearTile(rows, 64, 128, 3, 2, 2, blocks=3)]
+        elif not matrix.bits and matrix.in_features < 1024:
+            options = [LinearTile(rows, 32, 128, 4, 1, 4, blocks=4)]
+        elif not matrix.bits:
+            options = [LinearTile(rows, 32, 256, 3, 1, 8, blocks=3)]
+        elif top_k * matrix.out_features >= 2 * 64 * self.multiprocessors:
+            options = [LinearTile(rows, 64, 256, 5, 2, 4, blocks=3)]
+        else:
+            options = [LinearTile(rows, 32, 512, 4, 1, 8, blocks=3)]
+        tiles = [self._shrunk(matrix, tile) for tile in options]
+        return next((t for t in tiles if t.shared_bytes(matrix) <= self.shared_bytes()), tiles[-1])
 
     def _linear_by_rule(self, matrix: WeightFormat, rows: int) -> LinearTile:
         """Every block reads all the rows, so more rows need fewer and wider blocks.
