@@ -4,25 +4,95 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
-from mlc_paged import LLM
+from mlc_paged import LLM, CompiledModel
 from mlc_paged.artifact import Manifest
 from tests import reference
 from tests.checkpoints import RandomModel, artifact_for
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 from tests.families import GRANITEMOE, MIXTRAL, QWEN3_MOE, WITH_EXPERTS
-from tests.models.comparisons import check_logits
+from tests.models.comparisons import LENGTHS, check_logits
+from tests.models.driver import EXTRA_TOKENS, logits_by_function
 from tests.quantized.stored import assert_holds, plan_of, tensors_of
 from tests.quantized.writers import awq, edit_config, edit_tensors, gptq
 
 EXPERTS = "model.layers.1.experts"
+MIN_MARGIN = 0.04  # of the scores' spread, which float16 moves by a few thousandths
+
+
+class Margins(torch.overrides.TorchFunctionMode):
+    """Notes how far each token's last expert is ahead of the next, in each layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk):
+            scores = args[0].flatten(0, -2)
+            scores = scores.log() if (scores >= 0).all() else scores  # some rank the softmax
+            ranked = scores.sort(descending=True).values.cpu().numpy()
+            count = result.indices.shape[-1]
+            self.layers.append((ranked[:, count - 1] - ranked[:, count]) / ranked.std(1).mean())
+        return result
+
+
+def without_near_ties(checkpoint, length, rng):
+    """Tokens that go to the same experts at 16 bits as at 32, where results can be compared."""
+    tokens = rng.integers(0, 258, length)
+    for _ in range(1000):  # a token depends on none after it, so ever more of the first ones stay
+        with Margins() as margins:
+            reference.logits(checkpoint.folder, tokens)
+        is_close = np.min(margins.layers, 0) < MIN_MARGIN
+        if not is_close.any():
+            return tokens
+        tokens[is_close] = rng.integers(0, 258, is_close.sum())
+    raise AssertionError("the near ties do not end")
+
+
+def check_logits_at_16_bits(machine, checkpoint, cache_type):
+    """Within twice the error of transformers in float16, as for dense models."""
+    model = CompiledModel(artifact_for(machine, checkpoint, cache_type, "q0f16"))
+    rng = np.random.default_rng(0)
+    tokens = [without_near_ties(checkpoint, length + EXTRA_TOKENS, rng) for length in LENGTHS]
+    truth, peer = (
+        [reference.logits(checkpoint.folder, sequence, dtype) for sequence in tokens]
+        for dtype in ("float32", "float16")
+    )
+    for function, logits in logits_by_function(model, tokens).items():
+        error = np.max([np.abs(row - truth[s][p]).max() for (s, p), row in logits.items()])
+        peer_error = np.max([np.abs(peer[s][p] - truth[s][p]).max() for s, p in logits])
+        print(f"{checkpoint.name} {function}: {error:.2g} (transformers {peer_error:.2g})")
+        assert peer_error < 0.05, "transformers itself has picked other experts"
+        assert error <= 2 * peer_error, function
 
 
 @pytest.mark.parametrize("checkpoint", WITH_EXPERTS, ids=lambda model: model.name)
-def test_logits_match_transformers(cpu, checkpoint):
+def test_logits_match_transformers(machine, checkpoint):
     cache_type = "flash-decoding" if checkpoint is MIXTRAL else "vllm"
-    check_logits(cpu, checkpoint, cache_type, "q0f32")
+    if machine.on_gpu:
+        check_logits_at_16_bits(machine, checkpoint, cache_type)
+    else:
+        check_logits(machine, checkpoint, cache_type, "q0f32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("draft", [None, "ngram"])
+def test_graphs_follow_each_steps_routing(gpu, draft):
+    """A near tie of experts may go either way, and can then change that one token."""
+    options = {"num_blocks": 12, "max_num_batched_tokens": 32, "draft": draft}
+    llm = LLM(artifact_for(gpu, QWEN3_MOE), **options)
+    llm = always_draft(llm) if draft else llm
+    prompts = prompts_of(3, 50, 90, 20)
+    results = llm.generate(as_ids(prompts), greedy(30))
+    shortfalls = []
+    for prompt, tokens in zip(prompts, tokens_of(results), strict=True):
+        logits = reference.logits(QWEN3_MOE.folder, prompt + tokens)[len(prompt) - 1 : -1]
+        shortfalls += list(logits.max(1) - logits[range(30), tokens])
+    assert np.sum(np.array(shortfalls) >= 0.02) <= 2
 
 
 def test_chunks_preemption_and_speculation_change_no_token(cpu):
@@ -74,8 +144,6 @@ def test_quantizing_leaves_the_router_as_it_is(quantization, convert):
 
 
 def test_refusals(tmp_path, convert):
-    with pytest.raises(ValueError, match="does not run on CUDA"):
-        convert(MIXTRAL.folder, "cuda:sm_90a")
     folder = shutil.copytree(MIXTRAL.folder, tmp_path / "mixtral")
     for changes, message in [
         ({"num_experts_per_tok": 9}, "num_local_experts must be from num_experts_per_tok"),
