@@ -218,7 +218,7 @@ class CudaTuning(Tuning):
         start and end. The thinnest tiles spread a single token's experts over the whole machine.
         """
         if rows > 8 and matrix.bits:
-            options = [LinearTile(rows, 32 * across, 256, 3, across, 2, 1, 2) for across in (4, 2)]
+            options = [LinearTile(rows, 32 * n, 256, 3, n, 2, blocks=2) for n in (4, 2, 1)]
         elif rows > 32:
             options = [LinearTile(rows, 128, 64, 4, 4, 1, blocks=2)]
         elif rows > 8:
