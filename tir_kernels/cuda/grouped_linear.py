@@ -92,7 +92,7 @@ class ExpertBlock(Block):
         pair = self.first_token + T.Select(row < self.num_tokens, row, 0)
         if self.pair_tokens is None:
             return pair
-        return T.if_then_else(self.x.ty.shape[0] == 1, 0, self.pair_tokens[pair])
+        return T.Bind(T.if_then_else(self.x.ty.shape[0] == 1, 0, self.pair_tokens[pair]))
 
 
 @T.meta_class

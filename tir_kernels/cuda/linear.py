@@ -101,11 +101,10 @@ class Ending:
             row: T.let = block.thread // lanes
             total: T.float32 = 0.0
             if row < block.num_tokens:
+                token = T.meta_var(T.int64(block.input_row(row)))
                 for i in T.unroll(math.ceil(block.matrix.in_features / PART / lanes)):
                     part: T.let = i * lanes + block.thread % lanes
-                    total += T.if_then_else(
-                        part < num_parts, squares[T.int64(block.input_row(row)), part], 0.0
-                    )
+                    total += T.if_then_else(part < num_parts, squares[token, part], 0.0)
             total = ptx.sum_over_lanes(total, lanes)
             if row < tile.rows and block.thread % lanes == 0:
                 scale: T.let = T.rsqrt(total / block.matrix.in_features + eps)
