@@ -82,7 +82,7 @@ FULL_SIZE = [
     ),
     Case(
         "gpt-oss-20b",
-        "e2m1",
+        "mxfp4",
         "bfloat16",
         hidden=2880,
         spec=Experts(count=32, top_k=4, width=2880, bias=True, swiglu_limit=1.5),

@@ -12,7 +12,7 @@ from mlc_paged.artifact import Manifest
 from tests import reference
 from tests.checkpoints import RandomModel, artifact_for
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
-from tests.families import GRANITEMOE, MIXTRAL, QWEN3_MOE, WITH_EXPERTS
+from tests.families import GPT_OSS, GRANITEMOE, MIXTRAL, QWEN3_MOE, WITH_EXPERTS
 from tests.models.comparisons import LENGTHS, check_logits
 from tests.models.driver import EXTRA_TOKENS, logits_by_function
 from tests.quantized.stored import assert_holds, plan_of, tensors_of
@@ -77,6 +77,11 @@ def test_logits_match_transformers(machine, checkpoint):
         check_logits_at_16_bits(machine, checkpoint, cache_type)
     else:
         check_logits(machine, checkpoint, cache_type, "q0f32")
+
+
+@pytest.mark.gpu
+def test_biases_and_the_clamp_match_transformers(gpu):
+    check_logits_at_16_bits(gpu, GPT_OSS, "vllm")
 
 
 @pytest.mark.gpu
