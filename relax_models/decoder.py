@@ -227,29 +227,29 @@ class Decoder:
         layer = self.spec.layers[index]
         name = f"layers.{index}"
         if isinstance(layer.feed_forward, Experts):
-            mixed = self._mix_experts(name, layer.feed_forward, x, routed_by=x)
-            if not layer.feed_forward.shared_width:
-                return ops.apply(mixed, stages)
-            share = ScaleBySigmoid(ops.linear(x, self._linear(f"{name}.shared_router")))
-            gated = self._project(x, f"{name}.gate_up", [Gate(layer.feed_forward.activation)])
-            shared = self._project(gated, f"{name}.down", [share])
-            return ops.apply(shared, [AddTo(mixed), *stages])
+            if layer.feed_forward.shared_width:
+                share = ScaleBySigmoid(ops.linear(x, self._linear(f"{name}.shared_router")))
+                gated = self._project(x, f"{name}.gate_up", [Gate(layer.feed_forward.activation)])
+                stages = [AddTo(self._project(gated, f"{name}.down", [share])), *stages]
+            return self._mix_experts(name, layer.feed_forward, x, stages, routed_by=x)
         gated = self._project(x, f"{name}.gate_up", [Gate(layer.feed_forward.activation)])
         if layer.side_experts is None:
             return self._project(gated, f"{name}.down", stages)
         dense = self._project(
             gated, f"{name}.down", [RmsNorm(self._norm(f"{name}.dense_post_norm"))]
         )
-        mixed = self._mix_experts(
+        post_norm = RmsNorm(self._norm(f"{name}.experts_post_norm"))
+        return self._mix_experts(
             name,
             layer.side_experts,
             ops.rms_norm(residual, self._norm(f"{name}.experts_norm")),
+            [post_norm, AddTo(dense), *stages],
             routed_by=ops.rms_norm(residual, self._norm(f"{name}.router_norm")),
         )
-        post_norm = RmsNorm(self._norm(f"{name}.experts_post_norm"))
-        return ops.apply(mixed, [post_norm, AddTo(dense), *stages])
 
-    def _mix_experts(self, name: str, experts: Experts, x: Normed, routed_by: Normed) -> Var:
+    def _mix_experts(
+        self, name: str, experts: Experts, x: Normed, stages: list[Stage], routed_by: Normed
+    ) -> Normed:
         layer = ExpertLayer(
             spec=experts,
             gate_up=self._linear(f"{name}.experts_gate_up"),
@@ -257,7 +257,7 @@ class Decoder:
             scales=self._optional(f"{name}.expert_scales"),
         )
         scores = self.ops.linear(routed_by, self._linear(f"{name}.router"))
-        return self.ops.mix_experts(x, scores, layer)
+        return self.ops.mix_experts(x, scores, layer, stages)
 
     def _plan_adapters(self) -> Var | None:
         """Another kernel must come between this and the first use of its result."""

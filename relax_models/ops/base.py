@@ -67,8 +67,10 @@ class Ops(Emitter, ABC):
             x = stage.run(self, x)
         return x
 
-    def mix_experts(self, x: Normed, scores: Var, layer: ExpertLayer) -> Var:
-        """`[tokens, hidden]` in float32. Only a back end with `has_experts` is asked for it."""
+    def mix_experts(
+        self, x: Normed, scores: Var, layer: ExpertLayer, stages: Sequence[Stage] = ()
+    ) -> Var | Normed:
+        """`[tokens, hidden]` in float32, and then each stage. For a back end with `has_experts`."""
         raise NotImplementedError
 
     def plan_adapters(self, slots: Var, adapters: Var) -> Var:

@@ -1,5 +1,6 @@
 """The operators on the CPU."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm.relax import Expr, Var
@@ -46,7 +47,9 @@ class CpuOps(Ops):
         out = self.new([rows_of(x.values), gemm.out_width], "float32")
         return self._multiply(x, layer, gemm, out), unfused
 
-    def mix_experts(self, x: Normed, scores: Var, layer: ExpertLayer) -> Var:
+    def mix_experts(
+        self, x: Normed, scores: Var, layer: ExpertLayer, stages: Sequence[Stage] = ()
+    ) -> Var | Normed:
         spec = layer.spec
         tokens = rows_of(scores)
         routing = experts.Routing(
@@ -70,7 +73,7 @@ class CpuOps(Ops):
         results = self._multiply_pairs(gated, layer.down, spec.count, blocks)
         out = self.new([tokens, width_of(results)], "float32")
         kernel = self.kernel(experts.combine, width_of(out), spec.top_k)
-        return self.run(kernel, results, pairs, shares, out)
+        return self.apply(self.run(kernel, results, pairs, shares, out), stages)
 
     def rms_norm(self, x: Expr, norm: Norm) -> Normed:
         return Normed(values=x, eps=norm.eps, pending=norm.weights)

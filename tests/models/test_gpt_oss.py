@@ -20,8 +20,9 @@ from tests import reference
 from tests.checkpoints import SCRATCH, RandomModel, artifact_for
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 from tests.families import GPT_OSS
-from tests.models.comparisons import check_logits, round_inputs_to_8_bits
+from tests.models.comparisons import round_inputs_to_8_bits
 from tests.models.driver import EXTRA_TOKENS, logits_by_function
+from tests.models.routing import check_routed_logits
 from tests.quantized.stored import plan_of, tensors_of
 from tests.quantized.test_running import built
 from tests.quantized.writers import edit_config, edit_tensors
@@ -55,7 +56,7 @@ def in_mxfp4(model):
 def dequantized(folder):
     settings = transformers.Mxfp4Config(dequantize=True)
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, quantization_config=settings, experts_implementation="eager"
+        folder, quantization_config=settings, experts_implementation="eager", device_map="cpu"
     ).float()
 
 
@@ -91,8 +92,8 @@ def down_as_stored(folder, weight_format, dtype):
     return reference.stored_weights(spec, stored)[0], want
 
 
-def test_logits_match_transformers(cpu):
-    check_logits(cpu, GPT_OSS, "vllm", "q0f32")
+def test_logits_match_transformers(machine):
+    check_routed_logits(machine, GPT_OSS, "vllm")
 
 
 def test_chunks_preemption_and_speculation_change_no_token(cpu):
@@ -125,16 +126,16 @@ def test_experts_are_exactly_transformers(is_mxfp4, quantization, scheme, conver
         np.testing.assert_array_equal(stored[name], want, name)
 
 
-def test_mxfp4_needs_no_flag_and_runs_as_in_transformers(cpu):
+def test_mxfp4_needs_no_flag_and_runs_as_in_transformers(machine):
     """Its error is about that of transformers with the roundings that our kernels make.
 
     Those can change a token's experts, on either side, so the median row is judged.
     """
     folder = in_mxfp4(SQUARE)
-    artifact = built(cpu, folder)
+    artifact = built(machine, folder)
     assert Manifest.read(artifact).recipe.quantization == "kept_bf16"
     exact, rounding = dequantized(folder), dequantized(folder)
-    if cpu.on_gpu:
+    if machine.on_gpu:
         rounding.bfloat16()
     else:
         for layer in rounding.model.layers:

@@ -9,14 +9,15 @@ from tests.engine.conftest import prompts_of
 from tests.families import QWEN3_5, QWEN3_5_MOE
 from tests.models.comparisons import check_logits
 from tests.models.driver import Sequences
+from tests.models.routing import check_routed_logits
 
 
 def test_logits_match_transformers(machine):
     check_logits(machine, QWEN3_5, "vllm", "q0f16" if machine.on_gpu else "q0f32")
 
 
-def test_logits_match_with_experts_on_large_blocks(cpu):
-    check_logits(cpu, QWEN3_5_MOE, "flash-decoding", "q0f32")
+def test_logits_match_with_experts_on_large_blocks(machine):
+    check_routed_logits(machine, QWEN3_5_MOE, "flash-decoding")
 
 
 def test_the_functions_agree(machine):
