@@ -34,11 +34,12 @@ from relax_models.ops.values import (
     Linear,
     Norm,
     Normed,
+    StatePlan,
     States,
 )
 from relax_models.spec import Attention, DeltaNet, Experts, ModelSpec
 from relax_models.weights import ORDER, PART, WeightSpec
-from tir_kernels.layout import AttentionSpec, HeadsSpec
+from tir_kernels.layout import AttentionSpec, DeltaNetSpec, HeadsSpec
 from tir_kernels.lora import LowRank
 
 Planner = Callable[[AttentionSpec, Var], AttentionPlan]  # takes the sequences' lengths
@@ -101,6 +102,7 @@ class Decoder:
                 self.plans[kind] = planner(kind, step.pages[group].seq_lens)
         first_plan = next(iter(self.plans.values()))
         self.last_rows = first_plan.last_rows  # [seqs]: the row of each sequence's last token
+        self.state_plans = self._plan_states(first_plan)
         mixers = {(mixer.rope, mixer.head_dim): mixer for mixer in spec.attention_layers.values()}
         self.rotations = {key: self._rotations(mixer) for key, mixer in mixers.items()}
         block_size = first_plan.spec.layout.block_size
@@ -176,23 +178,20 @@ class Decoder:
 
     def _recur(self, index: int, mixer: DeltaNet, normed: Normed) -> Var:
         """`[tokens, value heads × value_dim]`"""
-        assert self.step.states
         name = f"layers.{index}"
         layer = DeltaNetLayer(
             spec=mixer.kernel_spec,
             taps=self._weight(f"{name}.conv_taps"),
             rates=self._weight(f"{name}.decay_rates"),
+            norm=self._norm(f"{name}.head_norm"),
         )
-        recalled = self.ops.delta_net(
+        return self.ops.delta_net(
             self._project(normed, f"{name}.qkv", []),
+            self._project(normed, f"{name}.out_gate", []),
             layer,
-            step=next(iter(self.plans.values())),
-            states=self.step.states,
+            plan=self.state_plans[layer.spec],
             start=sum(self.spec.state_sizes[:index]),
         )
-        recalled = self.ops.apply(recalled, [RmsNorm(self._norm(f"{name}.head_norm"))])
-        gate = GateColumns(activation="silu", ups=recalled, part=0)
-        return self._project(normed, f"{name}.out_gate", [gate])
 
     def _finish_layer(
         self, index: int, residual: Var, attended: Var, per_layer: Var | None
@@ -258,6 +257,14 @@ class Decoder:
         )
         scores = self.ops.linear(routed_by, self._linear(f"{name}.router"))
         return self.ops.mix_experts(x, scores, layer, stages)
+
+    def _plan_states(self, step: AttentionPlan) -> dict[DeltaNetSpec, StatePlan]:
+        states = self.step.states
+        if states is None:
+            return {}
+        mixers = (layer.mixer for layer in self.spec.layers)
+        kinds = dict.fromkeys(m.kernel_spec for m in mixers if isinstance(m, DeltaNet))
+        return {kind: self.ops.plan_states(kind, states, step) for kind in kinds}
 
     def _plan_adapters(self) -> Var | None:
         """Another kernel must come between this and the first use of its result."""

@@ -168,6 +168,12 @@ class Memory:
             self.values[row, self.whole] = self.values[row, self.whole] * decay + delta * key(row)
 
 
+def log_decay(log_rate: Expr, step: Expr) -> Expr:
+    """Of the memory at one token: -exp(`A_log`) × softplus(step)."""
+    step = T.Bind(step)
+    return -T.exp(log_rate) * T.Select(step > LINEAR_ABOVE, step, T.log1p(T.exp(step)))
+
+
 def _delta_rule(
     memory: Memory, x: Buffer, rates: Buffer, qkv: Buffer, squares: Buffer, token: Expr
 ) -> Expr:
@@ -185,9 +191,8 @@ def _delta_rule(
     query_scale = T.rsqrt(squares[token, key_head] + NORM_EPS) * spec.key_dim**-0.5
     key_scale = T.Bind(T.rsqrt(squares[token, spec.num_key_heads + key_head] + NORM_EPS))
     beta = 1.0 / (1.0 + T.exp(-x[token, spec.conv_width + memory.head]))
-    step = T.Bind(x[token, spec.conv_width + heads + memory.head] + rates[heads + memory.head])
-    softplus = T.Select(step > LINEAR_ABOVE, step, T.log1p(T.exp(step)))
-    decay = T.Bind(T.exp(-T.exp(rates[memory.head]) * softplus))
+    step = x[token, spec.conv_width + heads + memory.head] + rates[heads + memory.head]
+    decay = T.Bind(T.exp(log_decay(rates[memory.head], step)))
     value = qkv[token, lanes(2 * spec.key_width + memory.column, memory.count)]
     delta = T.Bind((value - memory.recall(key) * (decay * key_scale)) * (beta * key_scale))
     memory.update(decay, key, delta)

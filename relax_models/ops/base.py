@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr, Var
 
 from relax_models.ops.emitter import Emitter
-from relax_models.ops.stages import AddAdapters, Stage
+from relax_models.ops.stages import AddAdapters, GateColumns, RmsNorm, Stage
 from relax_models.ops.values import (
     AttentionPlan,
     DeltaNetLayer,
@@ -19,6 +19,7 @@ from relax_models.ops.values import (
     Norm,
     Normed,
     Size,
+    StatePlan,
     States,
     rows_of,
     sizes,
@@ -29,7 +30,7 @@ from tir_kernels import delta_net, lora, plan, pointwise, simple
 from tir_kernels.backend import Backend
 from tir_kernels.copy_blocks import copy_blocks
 from tir_kernels.knobs import Splitting
-from tir_kernels.layout import MAX_DECODE_QUERIES, AttentionSpec, CacheLayout
+from tir_kernels.layout import MAX_DECODE_QUERIES, AttentionSpec, CacheLayout, DeltaNetSpec
 from tir_kernels.pointwise import Rows
 from tir_kernels.tuning import Tuning
 
@@ -247,13 +248,26 @@ class Ops(Emitter, ABC):
         self.attend_into(out, step, q, cache, layer, block_tables, sinks)
         return out
 
+    def plan_states(self, spec: DeltaNetSpec, states: States, step: AttentionPlan) -> StatePlan:
+        """A kernel that waits at its start must come between this and the first `delta_net`."""
+        return StatePlan(
+            states=states,
+            query_lens=step.query_lens,
+            last_rows=step.last_rows,
+            has_long_spans=len(step.items) > 1,
+        )
+
     def delta_net(
-        self, x: Var, layer: DeltaNetLayer, *, step: AttentionPlan, states: States, start: int
+        self, x: Var, gates: Var, layer: DeltaNetLayer, *, plan: StatePlan, start: int
     ) -> Var:
-        """`[tokens, value_width]` in float32. The layer's part of a state begins at `start`."""
+        """Each head's normalized result × SiLU(gates), as activations: `[tokens, value_width]`.
+
+        `x` and `gates` are float32. The layer's part of a state begins at `start`.
+        """
         spec = layer.spec
+        states = plan.states
         tokens = rows_of(x)
-        where = [step.last_rows, step.query_lens, states.slot_mapping]
+        where = [plan.last_rows, plan.query_lens, states.slot_mapping]
         where += [states.reads, states.writes, states.values]
         qkv = self.new([tokens, spec.conv_width], "float32")
         convolve = self.kernel(delta_net.convolve, spec, self.backend)
@@ -262,7 +276,9 @@ class Ops(Emitter, ABC):
         self.run(self.pointwise(pointwise.sum_squares, qkv, spec.key_dim), qkv, squares)
         out = self.new([tokens, spec.value_width], "float32")
         recur = self.kernel(delta_net.recur, spec, self.backend)
-        return self.run(recur, x, layer.rates, qkv, squares, *where, start, out)
+        self.run(recur, x, layer.rates, qkv, squares, *where, start, out)
+        normed = RmsNorm(layer.norm).run(self, out)
+        return GateColumns(activation="silu", ups=normed, part=0).run(self, gates)
 
     def new_partials(self, spec: AttentionSpec, workers: Size, queries: Size, width: int) -> Var:
         """For the results of splits. A worker has at most two."""

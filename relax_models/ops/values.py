@@ -62,10 +62,17 @@ class ExpertLayer:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Norm:
+    weights: Expr
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeltaNetLayer:
     spec: DeltaNetSpec
     taps: Expr  # [conv_taps × conv_width]
     rates: Expr  # [2 × num_value_heads]
+    norm: Norm  # of each head's result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +83,6 @@ class States:
     reads: Var  # [seqs]
     writes: Var  # [tokens]
     slot_mapping: Var  # [tokens], negative for padding
-
-
-@dataclass(frozen=True, kw_only=True)
-class Norm:
-    weights: Expr
-    eps: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,3 +112,14 @@ class AttentionPlan:
     last_rows: Var  # [seqs]
     max_queries: int  # of a decode item
     scratch: tuple[Var, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StatePlan:
+    """What a step's recurrent layers of one kind share."""
+
+    states: States
+    query_lens: Expr  # [seqs]
+    last_rows: Var  # [seqs]
+    has_long_spans: bool  # or at least may have: of more than 16 tokens
+    scratch: tuple[Var, ...] = ()
