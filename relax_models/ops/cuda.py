@@ -6,7 +6,7 @@ from typing import Any
 
 from tvm.relax import Expr, Var
 
-from relax_models.ops.base import Ops
+from relax_models.ops.cuda_delta_net import CudaDeltaNetOps
 from relax_models.ops.cuda_experts import Mixture
 from relax_models.ops.cuda_routes import Routes
 from relax_models.ops.stages import (
@@ -60,7 +60,7 @@ def _is_residual_update(stages: list[Stage], width: int) -> bool:
     )
 
 
-class CudaOps(Ops):
+class CudaOps(CudaDeltaNetOps):
     backend = CUDA
     write_factory = staticmethod(cache_write.rope_and_write)
     pending_ndim = 2
