@@ -207,9 +207,6 @@ _QWEN3_5 = COMMON | {
     "layer_types": [RECURRENT, FULL, RECURRENT, RECURRENT],
     "head_dim": 32,
     "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 24,
-    "linear_value_head_dim": 16,
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 3e4,
@@ -218,25 +215,26 @@ _QWEN3_5 = COMMON | {
         "mrope_interleaved": True,
     },
 }
+# Its recurrent heads have the size of the real ones.
 QWEN3_5 = RandomModel(
     "qwen3.5",
     _QWEN3_5
     | {
         "model_type": "qwen3_5_text",
         "attention_bias": True,
+        "linear_num_value_heads": 4,
         "linear_conv_kernel_dim": 3,
         "tie_word_embeddings": True,
     },
 )
-# Its recurrent heads have the size of the real ones.
 QWEN3_5_MOE = RandomModel(
     "qwen3.5-moe",
     _QWEN3_5
     | {
         "model_type": "qwen3_5_moe_text",
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 24,
+        "linear_value_head_dim": 16,
         "num_experts": 8,
         "num_experts_per_tok": 3,
         "moe_intermediate_size": 32,
