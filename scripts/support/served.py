@@ -26,10 +26,12 @@ class Served:
 
     def resident_bytes(self) -> int:
         """Of all its processes. Pages that they share are counted once for each."""
-        total = 0
-        for process in [self.process, *self.process.children(recursive=True)]:
+        total = self.process.memory_info().rss
+        for child in self.process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
+                # Until a child starts its own program, it shows all its parent's memory.
+                if child.cmdline() != psutil.Process(child.ppid()).cmdline():
+                    total += child.memory_info().rss
         return total
 
 
