@@ -17,11 +17,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores have workers of their
     torch.set_num_threads(1)
 
 
+def with_own_clamp(model):
+    """transformers 5.17 clamps gpt-oss's gates at 7, whatever the config says."""
+    if model.config.model_type == "gpt_oss":
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = model.config.swiglu_limit
+    return model
+
+
 @functools.lru_cache(maxsize=2)
 def load(folder, dtype="float32"):
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=getattr(torch, dtype)
-    ).to(DEVICE)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+    return with_own_clamp(model).to(DEVICE)
 
 
 @torch.no_grad()

@@ -55,9 +55,10 @@ def in_mxfp4(model):
 
 def dequantized(folder):
     settings = transformers.Mxfp4Config(dequantize=True)
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=settings, experts_implementation="eager", device_map="cpu"
-    ).float()
+    )
+    return reference.with_own_clamp(model).float()
 
 
 def expert_matrices(model):
