@@ -43,18 +43,16 @@ class Exporter:
         self.one_table = cache.plan_one_table(spec, BLOCK_SIZES[cache_type])
         self.groups = cache.plan_groups(spec, BLOCK_SIZES[cache_type])
         self.attention_specs = {
-            index: replace(
-                ops.backend.attention_spec(
-                    num_heads=mixer.num_heads,
-                    num_kv_heads=mixer.num_kv_heads,
-                    head_dim=mixer.head_dim,
-                    cache_type=cache_type,
-                    dtype=ops.dtype,
-                    fp8=fp8,
-                    window=mixer.window,
-                    scale=mixer.scale,
-                    slab_elements=self.one_table.slab_elements,
-                ),
+            index: ops.backend.attention_spec(
+                num_heads=mixer.num_heads,
+                num_kv_heads=mixer.num_kv_heads,
+                head_dim=mixer.head_dim,
+                cache_type=cache_type,
+                dtype=ops.dtype,
+                fp8=fp8,
+                window=mixer.window,
+                scale=mixer.scale,
+                slab_elements=self.one_table.slab_elements,
                 has_sinks=mixer.has_sinks,
             )
             for index, mixer in spec.attention_layers.items()

@@ -74,6 +74,7 @@ class Backend(ABC):
         window: int | None = None,
         scale: float | None = None,
         slab_elements: int = 0,
+        has_sinks: bool = False,
     ) -> AttentionSpec:
         layout = CacheLayout(
             block_size=BLOCK_SIZES[cache_type],
@@ -90,6 +91,7 @@ class Backend(ABC):
             window=window,
             scale=scale,
             value_slices=self.value_slices(head_dim),
+            has_sinks=has_sinks,
         )
 
     def check_heads(self, *, num_heads: int, num_kv_heads: int, head_dim: int) -> None:

@@ -87,10 +87,10 @@ def check_fit(spec: ModelSpec, backend: Backend, dtype: str) -> None:
     for mixer in {layer.mixer for layer in spec.layers}:
         if isinstance(mixer, DeltaNet):
             backend.check_delta_net(mixer.kernel_spec)
-    for mixer in set(spec.attention_layers.values()):
-        backend.check_heads(
-            num_heads=mixer.num_heads, num_kv_heads=mixer.num_kv_heads, head_dim=mixer.head_dim
-        )
+        else:
+            backend.check_heads(
+                num_heads=mixer.num_heads, num_kv_heads=mixer.num_kv_heads, head_dim=mixer.head_dim
+            )
 
 
 def read_recipe(

@@ -49,21 +49,14 @@ def events_of(server, path, body):
     return events
 
 
-def test_the_log_names_the_formats(server):
-    assert "Tool calls: hermes. Reasoning: deepseek_r1." in server.log.read_text()
-
-
-@pytest.mark.parametrize("max_tokens", [40, 70, 500])
-def test_a_streamed_chat_joins_up_to_the_plain_one(server, max_tokens):
-    options = {"model": MODEL, "messages": HELLO, "tools": TOOLS, "n": 6, "seed": 1}
-    options |= {"logit_bias": {CALL: 2, END_THINK: 4}, "max_tokens": max_tokens}
-    options |= {"extra_body": THINKS}
+def check_stream_joins_up(server, options, reasoning_field):
+    """Gives each choice's streamed message, which must be that of the plain reply."""
     plain = server.client.chat.completions.create(**options).choices
     joined = [{"reasoning": "", "content": "", "calls": []} for _ in plain]
     for chunk in server.client.chat.completions.create(**options, stream=True):
         (choice,) = chunk.choices
         message = joined[choice.index]
-        message["reasoning"] += getattr(choice.delta, "reasoning_content", "")
+        message["reasoning"] += getattr(choice.delta, reasoning_field, "")
         message["content"] += choice.delta.content
         message["finish_reason"] = choice.finish_reason
         for call in choice.delta.tool_calls or ():
@@ -80,6 +73,19 @@ def test_a_streamed_chat_joins_up_to_the_plain_one(server, max_tokens):
         if choice.finish_reason != "length":
             assert choice.finish_reason == ("tool_calls" if calls else "stop")
             assert all(json.loads(arguments) == ARGUMENTS[name] for name, arguments in calls)
+    return joined
+
+
+def test_the_log_names_the_formats(server):
+    assert "Tool calls: hermes. Reasoning: deepseek_r1." in server.log.read_text()
+
+
+@pytest.mark.parametrize("max_tokens", [40, 70, 500])
+def test_a_streamed_chat_joins_up_to_the_plain_one(server, max_tokens):
+    options = {"model": MODEL, "messages": HELLO, "tools": TOOLS, "n": 6, "seed": 1}
+    options |= {"logit_bias": {CALL: 2, END_THINK: 4}, "max_tokens": max_tokens}
+    options |= {"extra_body": THINKS}
+    joined = check_stream_joins_up(server, options, "reasoning_content")
     assert any(message["reasoning"] for message in joined)
     assert max_tokens < 500 or any(message["calls"] for message in joined)
 

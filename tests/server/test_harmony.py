@@ -12,11 +12,11 @@ from tests.chat.harmony import IDS, tiny_harmony
 from tests.checkpoints import artifact_for
 from tests.server.conftest import MODEL, serving
 from tests.server.test_agents import (
-    ARGUMENTS,
     CLAUDES,
     FUNCTIONS,
     HELLO,
     TOOLS,
+    check_stream_joins_up,
     events_of,
     post,
     without_ids,
@@ -60,28 +60,7 @@ def test_a_streamed_chat_joins_up_to_the_plain_one(server, max_tokens):
     options = {"model": MODEL, "messages": HELLO, "tools": TOOLS, "n": 24, "seed": 1}
     bias = ENDS_MESSAGES | {IDS["<|channel|>"]: 2, IDS["<|message|>"]: 2}
     options |= {"logit_bias": bias, "max_tokens": max_tokens}
-    plain = server.client.chat.completions.create(**options).choices
-    joined = [{"reasoning": "", "content": "", "calls": []} for _ in plain]
-    for chunk in server.client.chat.completions.create(**options, stream=True):
-        (choice,) = chunk.choices
-        message = joined[choice.index]
-        message["reasoning"] += getattr(choice.delta, "reasoning", "")
-        message["content"] += choice.delta.content
-        message["finish_reason"] = choice.finish_reason
-        for call in choice.delta.tool_calls or ():
-            message["calls"] += [[call.function.name, ""]] if call.id else []
-            message["calls"][call.index][1] += call.function.arguments
-    for choice, streamed in zip(plain, joined, strict=True):
-        calls = [[c.function.name, c.function.arguments] for c in choice.message.tool_calls or ()]
-        assert streamed == {
-            "reasoning": getattr(choice.message, "reasoning", ""),
-            "content": choice.message.content or "",
-            "calls": calls,
-            "finish_reason": choice.finish_reason,
-        }
-        if choice.finish_reason != "length":
-            assert choice.finish_reason == ("tool_calls" if calls else "stop")
-            assert all(json.loads(arguments) == ARGUMENTS[name] for name, arguments in calls)
+    joined = check_stream_joins_up(server, options, "reasoning")
     for part in ("reasoning", "content", "calls"):
         assert max_tokens < 500 or any(message[part] for message in joined)
 

@@ -18,6 +18,7 @@ from tir_kernels.cuda.hopper_linear import (
     Streams,
     Warpgroup,
     input_boxes,
+    produce,
     weight_boxes,
 )
 from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Task, Tasks, divide
@@ -139,13 +140,7 @@ def hopper_grouped_linear(grouped: GroupedGemm, tile: WgmmaTile, multiprocessors
         ptx.let_next_kernel_start()
         tasks.read_count(num_items)
         if thread >= consumers:
-            if tile.moves_registers(matrix):
-                T.ptx["setmaxnreg.dec.sync.aligned.u32"](hopper.PRODUCER_REGISTERS)
-            if thread == consumers:
-                streams.copy_weights(tasks, T.address_of(weight_map))
-            elif thread == consumers + 32:
-                streams.copy_inputs(tasks, T.address_of(input_map))
-            streams.sync_cluster()
+            produce(streams, tasks, thread, consumers, input_map, weight_map)
         else:
             if tile.moves_registers(matrix):
                 T.ptx["setmaxnreg.inc.sync.aligned.u32"](hopper.consumer_registers(consumers))

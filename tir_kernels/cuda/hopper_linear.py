@@ -220,6 +220,20 @@ class Warpgroup:
                 self.accumulate(task, height, larger)
 
 
+@T.inline
+def produce(
+    streams: Streams, tasks: Tasks, thread: Expr, consumers: int, input_map: Expr, weight_map: Expr
+) -> None:
+    """For the threads after the consumers: one copies the weights, and one the inputs."""
+    if streams.tile.moves_registers(streams.gemm.matrix):
+        T.ptx["setmaxnreg.dec.sync.aligned.u32"](hopper.PRODUCER_REGISTERS)
+    if thread == consumers:
+        streams.copy_weights(tasks, T.address_of(weight_map))
+    elif thread == consumers + 32:
+        streams.copy_inputs(tasks, T.address_of(input_map))
+    streams.sync_cluster()
+
+
 def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> PrimFunc:
     """`in_features` must be a multiple of CHUNK, and so must the width of 16-bit results."""
     matrix = gemm.matrix
@@ -266,13 +280,7 @@ def hopper_linear(gemm: ManyRowGemm, tile: WgmmaTile, multiprocessors: int) -> P
         ptx.let_next_kernel_start()
         streams.set_up(thread)
         if thread >= consumers:
-            if tile.moves_registers(matrix):
-                T.ptx["setmaxnreg.dec.sync.aligned.u32"](hopper.PRODUCER_REGISTERS)
-            if thread == consumers:
-                streams.copy_weights(tasks, T.address_of(weight_map))
-            elif thread == consumers + 32:
-                streams.copy_inputs(tasks, T.address_of(input_map))
-            streams.sync_cluster()
+            produce(streams, tasks, thread, consumers, input_map, weight_map)
         else:
             if tile.moves_registers(matrix):
                 T.ptx["setmaxnreg.inc.sync.aligned.u32"](hopper.consumer_registers(consumers))
