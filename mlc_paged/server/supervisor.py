@@ -62,8 +62,8 @@ class Supervisor:
             num_failures += 1
             if num_failures > self._options.max_engine_restarts:
                 raise UserError(
-                    f"The engine has failed again after {num_failures - 1} restarts, so the "
-                    f"server stops. {cause}"
+                    "The engine has failed, and the server stops, since --max_engine_restarts is "
+                    f"{self._options.max_engine_restarts}. {cause}"
                 )
             await asyncio.sleep(min(num_failures - 1, MAX_DELAY_S))
             log.info("Starting a new engine.")

@@ -258,6 +258,7 @@ BAD_COMPLETIONS = [
     ({"prompt": [2**70]}, "vocabulary"),
     ({"prompt": [1.5] * 100_000}, "prompt"),
     ({"prompt": ["a"] * 1025}, "at most 1024"),
+    ({"prompt": "a", "stop_token_ids": [5] * 2000}, "2000 items, and can have at most 1024"),
     ({"prompt": "a" * 5_000_000}, "context length"),
     ({"prompt": "a" * 1000, "max_tokens": 25}, "context length is 1024"),
     *(

@@ -94,7 +94,8 @@ def test_after_repeated_failures_the_server_exits_with_the_cause(cpu, tmp_path):
         server.engine().kill()
         assert server.process.wait(60) == 1
         last = server.log.read_text().splitlines()[-1]
-    assert last.startswith("error: The engine has failed again after 2 restarts")
+    assert last.startswith("error: The engine has failed")
+    assert "--max_engine_restarts is 2." in last
     assert "weights-" in last
 
 

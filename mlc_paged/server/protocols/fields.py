@@ -85,4 +85,7 @@ def explain(error: ValidationError) -> ApiError:
         name = ".".join([*path, problem["ctx"]["name"]])
         return ApiError(400, f"{name} is not supported.", name, "unsupported_parameter")
     name = ".".join(path)[:200] or "body"
+    if problem["type"] == "too_long":
+        count, limit = problem["ctx"]["actual_length"], problem["ctx"]["max_length"]
+        return ApiError(400, f"{name} has {count} items, and can have at most {limit}.", name)
     return ApiError(400, f"{name}: {problem['msg'].removeprefix('Value error, ')}.", name)
