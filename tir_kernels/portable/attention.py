@@ -4,6 +4,8 @@ A work-group takes some rows of one item and one KV head, a tile of keys at a ti
 4 rows by 8 keys of the scores, and 4 rows by 8 dims of the result. It reads keys and values
 straight from the cache, 8 at a time. With few rows, the threads left over divide the sums: over the
 dims for scores, and over the keys for values. Threads meet only in local memory.
+
+Each phase fetches the first loads of the next, so that memory is busy during the softmax.
 """
 
 import math
@@ -18,8 +20,8 @@ from tir_kernels.plan import ITEM_FIELDS, NO_MAXIMUM, Item
 from tir_kernels.portable.intrinsics import (
     barrier,
     converge,
-    in_batches,
     load,
+    not_unrolled,
     store,
     unrolled,
     widen,
@@ -105,6 +107,8 @@ class Task:
         self.head, self.first_row, self.thread = head, first_row, thread
         self.num_rows = T.Bind(item.num_queries * spec.group)  # of the whole item
         self.dim_slices, self.key_slices = tile.dim_slices(spec), tile.key_slices(spec)
+        self.key_batch = math.gcd(spec.head_dim // self.dim_slices, octets.most)
+        self.value_batch = min(tile.keys // self.key_slices, octets.most)  # which lies in one run
         self.quad, self.in_quad = thread % tile.quads * QUAD, thread // tile.quads
         self.row, self.part = thread % tile.rows, thread // tile.rows
         self.num_parts = tile.threads // tile.rows
@@ -129,6 +133,7 @@ class Task:
     @T.inline
     def start(self, q: Buffer, sinks: Buffer) -> None:
         spec, tile = T.meta_var((self.spec, self.tile))
+        self.fetch_keys(self.item.key_start, 0)
         for element in range(self.thread, tile.rows * spec.head_dim, tile.threads):
             row, dim = T.meta_var((element // spec.head_dim, element % spec.head_dim))
             token, first = T.meta_var(self.item.locate_row(spec, self.head, self.item_row(row)))
@@ -143,30 +148,47 @@ class Task:
                 self.total[0] = T.Select(self.part == 0, 1.0, 0.0)
         barrier()
 
+    def _key_place(self) -> tuple[Expr, Expr]:
+        """This thread's slice of the dims, and its first key.
+
+        Neighbouring threads read both halves of a run, and then the next dim.
+        """
+        run = self.in_quad // (2 * self.dim_slices)
+        return self.in_quad // 2 % self.dim_slices, run * RUN + self.in_quad % 2 * OCTET
+
+    def _has_keys(self, first_key: Expr) -> Expr:
+        key = self._key_place()[1]
+        return T.And(key < self.tile.keys, first_key + key < self.item.key_end)
+
+    @T.inline
+    def fetch_keys(self, first_key: Expr, turn: Expr) -> None:
+        layout, octets = T.meta_var((self.spec.layout, self.octets))
+        own_slice, key = T.meta_var(self._key_place())
+        if self._has_keys(first_key):
+            block = T.meta_var(octets.block_of(first_key + key))
+            offset: T.int32 = (first_key + key) % layout.block_size
+            dim: T.int32 = turn * self.key_batch * self.dim_slices + own_slice
+            start: T.int32 = layout.key_index(self.head, offset, dim)
+            for slot in unrolled(self.key_batch):
+                octets.fetch(slot, block, start + slot * self.dim_slices * RUN)
+
     @T.inline
     def score(self, first_key: Expr) -> None:
         """Leaves each slice's part of q·k in the scratch, as `[slice, key, row]`."""
-        spec, tile, octets = T.meta_var((self.spec, self.tile, self.octets))
-        slices = T.meta_var(self.dim_slices)
-        batch = T.meta_var(math.gcd(spec.head_dim // slices, octets.most))
-        # Neighbouring threads read both halves of a run, and then the next dim.
-        own_slice: T.let = self.in_quad // 2 % slices
-        key: T.let = self.in_quad // (2 * slices) * RUN + self.in_quad % 2 * OCTET
+        tile, slices, batch = T.meta_var((self.tile, self.dim_slices, self.key_batch))
+        own_slice, key = T.meta_var(self._key_place())
+        turns = T.meta_var(self.spec.head_dim // slices // batch)
         scores = T.alloc_local((OCTET, QUAD), "float32")
         for i in unrolled(OCTET * QUAD):
             scores[i // QUAD, i % QUAD] = 0.0
-        if key < tile.keys and first_key + key < self.item.key_end:
-            block = T.meta_var(octets.block_of(first_key + key))
-            offset: T.int32 = (first_key + key) % spec.layout.block_size
-            start: T.int32 = spec.layout.key_index(self.head, offset, own_slice)
-            in_batches(
-                spec.head_dim // slices // batch,
-                batch,
-                lambda slot, step: octets.fetch(slot, block, start + step * slices * RUN),
-                lambda slot, step: octets.add_product(
-                    scores, slot, self.queries, (step * slices + own_slice) * tile.rows + self.quad
-                ),
-            )
+        if self._has_keys(first_key):
+            for turn in not_unrolled(turns):
+                for slot in unrolled(batch):
+                    dim = T.meta_var((turn * batch + slot) * slices + own_slice)
+                    self.octets.add_product(scores, slot, self.queries, dim * tile.rows + self.quad)
+                if turn + 1 < turns:
+                    self.fetch_keys(first_key, turn + 1)
+        self.fetch_values(first_key, 0)
         barrier()  # the last tile's weights have been read
         if key < tile.keys:
             for i in unrolled(OCTET):
@@ -208,28 +230,42 @@ class Task:
         num_octets = self.spec.head_dim // OCTET
         return self.in_quad // num_octets, self.in_quad % num_octets * OCTET
 
+    def _value_keys(self, first_key: Expr, turn: Expr) -> tuple[Expr, Expr]:
+        """The first key of this thread's batch, and how many the item has from there on."""
+        own_slice = self._value_place()[0]
+        key = own_slice * (self.tile.keys // self.key_slices) + turn * self.value_batch
+        left = self.item.key_end - first_key - key
+        return key, T.Select(own_slice < self.key_slices, left, 0)
+
+    @T.inline
+    def fetch_values(self, first_key: Expr, turn: Expr) -> None:
+        spec, octets = T.meta_var((self.spec, self.octets))
+        key, left = T.meta_var(self._value_keys(first_key, turn))
+        if left > 0:
+            block = T.meta_var(octets.block_of(first_key + key))
+            offset: T.int32 = (first_key + key) % spec.layout.block_size
+            start: T.int32 = spec.layout.value_index(self.head, offset, self._value_place()[1])
+            last: T.int32 = left - 1
+            for slot in unrolled(self.value_batch):
+                # A dead slot may hold NaN, which a weight of 0 would not hide.
+                octets.fetch(slot, block, start + T.min(slot, last) * spec.head_dim)
+
     @T.inline
     def add_values(self, first_key: Expr) -> None:
-        spec, tile, octets = T.meta_var((self.spec, self.tile, self.octets))
-        own_slice, dim = T.meta_var(self._value_place())
-        count = T.meta_var(tile.keys // self.key_slices)
-        batch = T.meta_var(min(count, octets.most))  # which lies in one run
+        tile, octets = T.meta_var((self.tile, self.octets))
+        turns = T.meta_var(tile.keys // self.key_slices // self.value_batch)
         load(octets.factors, [0], self.by_row, [self.quad])
         for i in unrolled(OCTET * QUAD):
             self.values[i // QUAD, i % QUAD] *= octets.factors[i % QUAD]
-        for turn in range(count // batch):
-            key: T.int32 = own_slice * count + turn * batch
-            left: T.int32 = self.item.key_end - first_key - key
-            if own_slice < self.key_slices and left > 0:
-                block = T.meta_var(octets.block_of(first_key + key))
-                offset: T.int32 = (first_key + key) % spec.layout.block_size
-                start: T.int32 = spec.layout.value_index(self.head, offset, dim)
-                for slot in unrolled(batch):
-                    # A dead slot may hold NaN, which a weight of 0 would not hide.
-                    octets.fetch(slot, block, start + T.min(slot, left - 1) * spec.head_dim)
-                for slot in unrolled(batch):
+        for turn in not_unrolled(turns):
+            key, left = T.meta_var(self._value_keys(first_key, turn))
+            if left > 0:
+                for slot in unrolled(self.value_batch):
                     at = T.meta_var((key + slot) * tile.rows + self.quad)
                     octets.add_product(self.values, slot, self.scratch, at)
+            if turn + 1 < turns:
+                self.fetch_values(first_key, turn + 1)
+        self.fetch_keys(first_key + tile.keys, 0)
 
     @T.inline
     def finish(self, out: Buffer, partials: Any, partial: Expr) -> None:

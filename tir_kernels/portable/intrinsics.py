@@ -93,6 +93,13 @@ def unrolled(count: int) -> Any:
     return T.serial(0, count)
 
 
+def not_unrolled(count: int) -> Any:
+    """A loop that the driver's compiler leaves as it is."""
+    if count > 1:
+        T.evaluate(T.call_extern("void", UNROLL, 1))
+    return T.serial(0, count)
+
+
 @T.inline
 def in_batches(
     turns: int, batch: int, fetch: Callable[[Expr, Expr], None], use: Callable[[Expr, Expr], None]
@@ -104,9 +111,7 @@ def in_batches(
     """
     for slot in unrolled(batch):
         fetch(slot, slot)
-    if turns > 1:
-        T.call_extern("void", UNROLL, 1)
-    for turn in range(turns):
+    for turn in not_unrolled(turns):
         for slot in unrolled(batch):
             use(slot, turn * batch + slot)
         if turn + 1 < turns:
