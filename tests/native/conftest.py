@@ -18,8 +18,12 @@ def compile_program(source, folder):
 
 
 @pytest.fixture(scope="session")
-def runner(tmp_path_factory):
-    return compile_program("scripts/run_llama_batched.cc", tmp_path_factory.mktemp("native"))
+def runner(cpu, shared_folder):
+    """The first worker to need it compiles it."""
+    with cpu.lock("runner"):
+        if not (shared_folder / "program").exists():
+            compile_program("scripts/run_llama_batched.cc", shared_folder)
+    return shared_folder / "program"
 
 
 def driver_environment(artifact):

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from tests.checkpoints import TINY, artifact_for
-from tests.commands import ROOT
+from tests.commands import ROOT, on_own_core
 
 MODEL = "tiny"
 ENDLESS = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
@@ -109,7 +109,7 @@ def serving(artifact, *flags, env=None, tracebacks=0):
     command = [sys.executable, "-m", "mlc_paged", "serve", artifact, "--port", 0, *flags]
     with tempfile.TemporaryDirectory() as scratch, Path(scratch, "log").open("w") as log:
         process = subprocess.Popen(
-            list(map(str, command)), cwd=ROOT, stdout=log, stderr=log, env=env
+            list(map(str, command)), cwd=ROOT, stdout=log, stderr=log, env=on_own_core(env)
         )
         try:
             yield Server(process, Path(log.name))

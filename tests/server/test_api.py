@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -382,7 +383,8 @@ def test_metrics_count_a_request_and_the_log_omits_it(server):
 
 
 def test_smollm2_chats_with_a_draft(cpu):
-    with serving(artifact_for(cpu, smollm2()), "--draft", "ngram") as server:
+    threads = os.environ | {"TVM_NUM_THREADS": "2"}  # the other tests' servers may have only one
+    with serving(artifact_for(cpu, smollm2()), "--draft", "ngram", env=threads) as server:
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.client.chat.completions.create(
             model=server.client.models.list().data[0].id, messages=messages, temperature=0

@@ -64,6 +64,8 @@ def test_a_failed_engine_ends_every_request_and_is_replaced(machine, number, cau
 SLOW_PREFILL = """
 import time
 from mlc_paged.runtime.executor import Executor
+from mlc_paged.server import engine_process
+engine_process.MAX_SILENCE_S = 4
 launch = Executor.launch
 def slowly(self, which, spans, *rest):
     if spans[0].tokens[0] == 99:
@@ -77,11 +79,11 @@ Executor.launch = slowly
 
 def test_a_long_step_is_no_hang_until_its_own_timeout(cpu, tmp_path):
     environment = with_patch(tmp_path, SLOW_PREFILL)
-    flags = ["--step_timeout_s", 14]
+    flags = ["--step_timeout_s", 8]
     with serving(artifact_for(cpu, TINY), *flags, env=environment, tracebacks=1) as server:
-        assert server.fetch("/v1/completions", {"prompt": [99] * 12, "max_tokens": 1})[0] == 200
+        assert server.fetch("/v1/completions", {"prompt": [99] * 6, "max_tokens": 1})[0] == 200
         assert server.fetch("/v1/completions", {"prompt": [99] * 500})[0] == 503
-        assert "A step has taken over 14 s" in server.log.read_text()
+        assert "A step has taken over 8 s" in server.log.read_text()
         wait_until_healthy(server)
         assert server.fetch("/v1/completions", {"prompt": [98]})[0] == 503
         assert "The engine raised RuntimeError('the device is gone')" in server.log.read_text()
