@@ -11,7 +11,7 @@ OPENCL ?= opencl
 # The tests' packages come without bytecode, which is quicker if each module is then compiled once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run native test test-real test-opencl test-arm lint
+.PHONY: run native test test-all test-real test-opencl test-arm lint
 
 run: .venv/run-installed
 	$(BIN)/python scripts/run_llama_batched.py --temperature 0 --max_tokens 40
@@ -24,6 +24,10 @@ native: .venv/run-installed
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Also the CPU's costly cases, of which `make test` runs a sample.
+test-all: lint
+	$(BIN)/pytest --all --numprocesses 2 --dist loadfile
 
 test-real: .venv/test-installed
 	$(BIN)/pip install --quiet --no-compile -e ".[test-real]"

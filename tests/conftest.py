@@ -1,5 +1,6 @@
 import contextlib
 import fcntl
+import inspect
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,43 @@ from tir_kernels.backends import BACKENDS
 from tir_kernels.layout import BLOCK_SIZES
 
 CROSS_TARGET = "cuda:sm_90a"
+# The workers take these first, so that short files are left to even out their ends. Files that need
+# the same libraries are far apart, or one worker would wait while the other compiles.
+LONG_FILES = [
+    "compiler/test_build.py",
+    "kernels/test_attention.py",
+    "models/test_families.py",
+    "kernels/test_linear.py",
+    "engine/test_generation.py",
+    "server/test_replicas.py",
+    "kernels/test_delta_net.py",
+    "quantized/test_running.py",
+    "server/test_soak.py",
+    "models/test_llama.py",
+    "server/test_supervision.py",
+    "native/test_runner.py",
+    "server/test_isolation.py",
+    "test_packaging.py",
+]
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on the other workers' cores
     os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
     os.environ.setdefault("MLC_PAGED_COMPILE_JOBS", "1")
 
+# TVMScript calls `inspect.stack` for each kernel and for many buffers. For each frame that has no
+# file, that searches the thousands of modules that the tests load, unless its cache has an answer.
+inspect.modulesbyfile.update(dict.fromkeys(["<ast>", "<frozen runpy>", "<string>"]))
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # or pytest-xdist sorts files by their number of tests
+    if config.getoption("numprocesses", None):  # the workers inherit these before they load NumPy
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("MKL_NUM_THREADS", "1")  # for torch, also in the tests' subprocesses
+
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the cases marked `exhaustive`")
     parser.addoption(
         "--prebuilt",
         type=Path,
@@ -36,6 +67,20 @@ def pytest_addoption(parser):
     parser.addoption("--smollm2", type=Path, help="its checkpoint, for OpenCL's tests offline")
 
 
+def is_in_sample(item):
+    """Whether it runs without `--all`."""
+    marker = item.get_closest_marker("exhaustive")
+    if not marker or item.get_closest_marker("gpu"):
+        return True
+    return "unless" in marker.kwargs and marker.kwargs["unless"](**item.callspec.params)
+
+
+def place_in_queue(item):
+    name = item.path.relative_to(Path(__file__).parent).as_posix()
+    return LONG_FILES.index(name) if name in LONG_FILES else len(LONG_FILES), name
+
+
+@pytest.hookimpl(trylast=True)  # after pytest has sorted the tests by their fixtures' parameters
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--opencl"):
         items[:] = [
@@ -44,6 +89,11 @@ def pytest_collection_modifyitems(config, items):
             if item.path.parent.name == "opencl"
             or ("machine" in item.fixturenames and not item.get_closest_marker("gpu"))
         ]
+    elif not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if not is_in_sample(item)])
+        items[:] = filter(is_in_sample, items)
+    if hasattr(config, "workerinput"):
+        items.sort(key=place_in_queue)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import threading
 import jsonschema
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from mlc_paged import SamplingParams
@@ -181,6 +181,11 @@ def random_reply(reply, rng, start=()):
     return ids, "length" if len(ids) == 600 else "stop"
 
 
+@pytest.mark.exhaustive(
+    unless=lambda name, as_tokens, choice: (
+        (list(SIGNS).index(name) + as_tokens) % 2 == (choice == "auto")
+    )
+)
 @each_format
 @each_spelling
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -201,7 +206,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(name, as_tok
 
 @each_format
 @each_spelling
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(data=st.data())
 def test_wherever_the_tokens_split_the_stream_joins_up_to_the_plain_reply(name, as_tokens, data):
     reply = Reply(tokenizer_of(name, as_tokens))

@@ -6,9 +6,17 @@ from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
-from hypothesis import settings
+import pytest
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from mlc_paged import SamplingParams
 from mlc_paged.engine.admission import Admission
@@ -301,7 +309,14 @@ class Blocks(RuleBasedStateMachine):
         assert self.engine.stats()["num_used_states"] == 0
 
 
-TestBlocks = Blocks.TestCase
-TestBlocks.settings = settings(
-    max_examples=1200, stateful_step_count=30, derandomize=True, deadline=None
-)
+@pytest.mark.parametrize("examples", [400, pytest.param(1200, marks=pytest.mark.exhaustive)])
+def test_blocks_and_states_are_conserved(examples):
+    options = settings(
+        max_examples=examples,
+        stateful_step_count=30,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate],  # shrinking a failure would take many minutes
+        suppress_health_check=list(HealthCheck),  # as a state machine's own test case does
+    )
+    run_state_machine_as_test(Blocks, settings=options)

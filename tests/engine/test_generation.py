@@ -11,7 +11,13 @@ from tests import reference
 from tests.checkpoints import MISTRAL, ODD, TINY, artifact_for, smollm2
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of, tokens_of
 
+# On large blocks, ODD would need another library.
+odd_draft_on_small_blocks = pytest.mark.exhaustive(
+    unless=lambda cache_type, draft, **_: draft is not ODD or cache_type == "vllm"
+)
 
+
+@odd_draft_on_small_blocks
 @pytest.mark.parametrize(
     "draft", [None, "ngram", TINY, ODD], ids=["plain", "ngram", "same", "other"]
 )
@@ -34,6 +40,7 @@ def test_no_setting_changes_greedy_output(
     assert_greedy(llm.generate(as_ids(prompts), greedy(30)), 30)
 
 
+@odd_draft_on_small_blocks
 @pytest.mark.parametrize(
     "draft", [None, "ngram", MISTRAL, ODD], ids=["plain", "ngram", "same", "other"]
 )
@@ -54,6 +61,7 @@ def test_a_window_needs_only_the_end_of_a_cached_prefix(new_llm, assert_greedy):
     assert results[1].num_cached_tokens == 688
 
 
+@pytest.mark.exhaustive(unless=lambda cache_type: cache_type == "vllm")
 def test_smollm2_gives_transformers_greedy_tokens(cpu, cache_type):
     llm = LLM(artifact_for(cpu, smollm2(), cache_type))
     text = " ".join(
@@ -61,8 +69,11 @@ def test_smollm2_gives_transformers_greedy_tokens(cpu, cache_type):
     )
     prompts = [llm._tokenizer.encode(text)[:length] for length in (1, 16, 17, 255, 257, 600)]
     assert len(prompts[-1]) == 600
-    want = [reference.greedy(smollm2().folder, prompt, 16) for prompt in prompts]
-    assert tokens_of(llm.generate(as_ids(prompts), greedy(16))) == want
+    outputs = tokens_of(llm.generate(as_ids(prompts), greedy(16)))
+    for prompt, output in zip(prompts, outputs, strict=True):
+        # Each token is transformers' best after those before it, which one pass shows for all 16.
+        logits = reference.logits(smollm2().folder, prompt + output[:15])
+        assert output == logits[-16:].argmax(1).tolist()
     (answer,) = llm.chat(
         [{"role": "user", "content": "What is the capital of France?"}],
         SamplingParams(temperature=0),

@@ -32,7 +32,18 @@ def float16_layer(machine, cache_type):
     return layer_for(machine, cache_type, SHAPES[1])
 
 
-@pytest.fixture(params=SHAPES, ids=str)
+def takes_turns(any_layer, cache_type, **_):
+    """The shapes alternate between the caches. The first two are compiled for both anyway."""
+    number = SHAPES.index(any_layer)
+    if any_layer in (Shape(8, 2, 64, "float16", window=300), Shape(6, 2, 80, "float16", fp8=True)):
+        return False  # other shapes have each of their traits
+    return number < 2 or cache_type == ("flash-decoding", "vllm")[number % 2]
+
+
+@pytest.fixture(
+    params=[pytest.param(s, marks=pytest.mark.exhaustive(unless=takes_turns)) for s in SHAPES],
+    ids=str,
+)
 def any_layer(request, machine, cache_type):
     if request.param.dim % machine.backend.head_dim_step(request.param.dim):
         pytest.skip("a build refuses this head size")

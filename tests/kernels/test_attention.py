@@ -132,6 +132,9 @@ def test_blocks_past_2_to_the_31_elements(layer, kind):
     layer.check(kind, sequences_for(layer, kind, [17, 300]), cache=cache)
 
 
+@pytest.mark.exhaustive(
+    unless=lambda cache_type, kind, **_: (cache_type == "vllm") != (kind == "multi_query")
+)
 @each_kind
 def test_more_than_65535_tokens_in_a_launch(layer, kind):
     (sequence,) = sequences_for(layer, kind, [48])
@@ -145,6 +148,7 @@ def test_more_than_65535_tokens_in_a_launch(layer, kind):
     assert (got.reshape(copies, *q.shape) == want).all()
 
 
+@pytest.mark.exhaustive(unless=lambda cache_type, seed, **_: (cache_type == "vllm") == seed % 2)
 @pytest.mark.parametrize("seed", range(6))
 def test_random_batches_and_splittings(layer, seed):
     rng = np.random.default_rng(seed)

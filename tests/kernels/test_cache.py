@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.conftest import SHAPES
+from tests.kernels.conftest import SHAPES, takes_turns
 from tests.kernels.harness import LAYER, LAYERS, TOLERANCES, layer_for
 
 
@@ -36,6 +36,7 @@ def test_write_rotates_and_touches_only_its_slots(any_layer):
     np.testing.assert_array_equal(values, want[1])
 
 
+@pytest.mark.exhaustive(unless=lambda shape, **_: takes_turns(shape, "vllm"))
 @pytest.mark.parametrize("shape", [shape for shape in SHAPES if shape.fp8], ids=str)
 def test_fp8_rounds_every_16_bit_value_to_nearest_even_and_reads_it_back(machine, shape):
     layer = layer_for(machine, "vllm", shape)

@@ -168,14 +168,16 @@ class Case:
                 tolerance += roundoffs * ROUNDOFF[self.out_dtype]
             tokens = [token for token in rows if not is_padding[token]]
             last_writers = {self.writes[token]: token for token in tokens}
-            for layer in range(LAYERS):
-                state = self.states[span.read, layer]
+            # From no state, every layer has the same reference.
+            for layers in np.arange(LAYERS).reshape(LAYERS if span.read >= 0 else 1, -1):
+                state = self.states[span.read, layers[0]]
                 steps = self.recur(state if span.read >= 0 else np.zeros_like(state), tokens)
                 for token, (answers, history, memory) in zip(tokens, steps, strict=True):
-                    self.check_token(outs[layer, token], token, answers, memory, tolerance)
+                    self.check_token(outs[layers, token], token, answers, memory, tolerance)
                     slot = self.writes[token]
                     if slot >= 0 and last_writers[slot] == token:
-                        self.check_state(states[slot, layer], token, history, memory, tolerance)
+                        for got in states[slot, layers]:
+                            self.check_state(got, token, history, memory, tolerance)
 
     def check_token(self, got, token, answers, memory, tolerance):
         """An answer can cancel to nothing, and its norm then magnifies the error. So that is held
@@ -187,7 +189,7 @@ class Case:
         typical = np.sqrt(np.einsum("hkv,hkv->hv", memory, memory)) / self.spec.key_dim
         size = scales * length_of(np.hypot(answers, typical) * factors)
         allowed = tolerance * size + ROUNDOFF[self.out_dtype] * length_of(want)
-        errors = length_of(got.reshape(want.shape) - want)
+        errors = length_of(got.reshape(-1, *want.shape) - want).max(0)  # of the worst layer
         np.testing.assert_array_less(errors, allowed, f"token {token}")
 
     def check_state(self, got, token, history, memory, tolerance):
@@ -275,6 +277,9 @@ def test_a_long_prefill_of_real_size(machine):
     Case(machine, "9b", [Span(1100, writes={1023: 0, 1099: 1}), in_place(1, 2)]).check()
 
 
+@pytest.mark.exhaustive(
+    unless=lambda shape, log_rate, **_: (shape == "group1") == (log_rate in (-9, 3))
+)
 @each_dtype
 @pytest.mark.parametrize("log_rate", [-9.0, -3.0, 3.0, 9.0])
 def test_errors_do_not_grow_over_thousands_of_tokens_at_any_decay(machine, shape, log_rate):

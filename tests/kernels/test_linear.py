@@ -212,7 +212,13 @@ class Gemms:
 _gemms = functools.cache(Gemms)
 
 
-@pytest.fixture(params=CASES, ids=str)
+# Smaller cases have these formats, and the plain one has this size.
+in_sample = pytest.mark.exhaustive(
+    unless=lambda gemms, **_: gemms.hidden < 1056 or gemms.scheme == "plain"
+)
+
+
+@pytest.fixture(params=[pytest.param(case, marks=in_sample) for case in CASES], ids=str)
 def gemms(request, machine):
     return _gemms(machine, request.param)
 

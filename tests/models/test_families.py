@@ -9,6 +9,7 @@ from relax_models.families import FAMILIES
 from tests import reference
 from tests.checkpoints import artifact_for
 from tests.families import (
+    GEMMA3,
     GEMMA4_31B_LAYERS,
     GPT_OSS,
     HYBRIDS,
@@ -35,6 +36,8 @@ def test_logits_match_transformers(machine, checkpoint):
     check_logits(machine, checkpoint, "vllm", "q0f16" if machine.on_gpu else "q0f32")
 
 
+# Gemma 3 has groups of layers, and norms whose stored gains quantizing rescales.
+@pytest.mark.exhaustive(unless=lambda checkpoint, **_: checkpoint is GEMMA3)
 @each(OTHERS)
 def test_4_bit_weights_on_large_blocks(machine, checkpoint):
     quantization = "q4f16_1" if machine.on_gpu else "q4f32_1"

@@ -24,20 +24,35 @@ from tests.models.driver import Sequences
 sixteen_bits = pytest.mark.parametrize("quantization", ["q0bf16", "q0f16"])
 
 
+@pytest.mark.exhaustive(
+    unless=lambda checkpoint, cache_type: checkpoint is TINY or cache_type == "vllm"
+)
 @pytest.mark.parametrize("checkpoint", [TINY, ODD], ids=lambda model: model.name)
 def test_float32_logits_match_transformers(cpu, checkpoint, cache_type):
     check_logits(cpu, checkpoint, cache_type, "q0f32")
 
 
+@pytest.mark.exhaustive(
+    unless=lambda cache_type, quantization, **_: (
+        (cache_type == "vllm") == (quantization == "q0bf16")
+    )
+)
 @sixteen_bits
 def test_odd_shapes_at_16_bits(machine, cache_type, quantization):
     check_logits(machine, ODD, cache_type, quantization)
 
 
+@pytest.mark.exhaustive(unless=lambda cache_type: cache_type == "vllm")
 def test_smollm2_float32_logits_match_transformers(cpu, cache_type):
     check_logits(cpu, smollm2(), cache_type, "q0f32")
 
 
+# The odd shapes have the other dtype.
+@pytest.mark.exhaustive(
+    unless=lambda cache_type, quantization: (
+        (cache_type, quantization) == ("flash-decoding", "q0bf16")
+    )
+)
 @sixteen_bits
 def test_smollm2_at_16_bits(cpu, cache_type, quantization):
     # torch is slow at 16 bits on many CPUs, hence the shorter prompts.
