@@ -1,5 +1,6 @@
 """Starts and stops the server."""
 
+import asyncio
 import gc
 import logging
 import os
@@ -136,3 +137,10 @@ class _HttpServer(uvicorn.Server):
             host, port = listener.getsockname()[:2]
             host = f"[{host}]" if ":" in host else host
             log.info("Serving %s on http://%s:%d", self.model_name, host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Any requests left end before the engine does, or they would count as its failures."""
+        await super().shutdown(sockets)
+        for task in self.server_state.tasks:
+            task.cancel()
+        await asyncio.gather(*self.server_state.tasks, return_exceptions=True)
