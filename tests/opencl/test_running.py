@@ -12,7 +12,7 @@ from tests.engine.conftest import always_draft, prompts_of
 from tests.families import QWEN3_MOE
 from tests.kernels import test_linear
 from tests.kernels import test_sinks as sink_tests
-from tests.kernels.harness import Shape, layer_for
+from tests.kernels.harness import LAYER, Shape, layer_for
 from tests.models.comparisons import check_generation
 from tests.models.driver import Sequences
 from tests.opencl.conftest import slow
@@ -26,6 +26,17 @@ def layer(opencl):
 def test_attention_of_every_kind_of_span(layer):
     spans = [(300, 300), (700, 1), (17, 17), (0, 0), (400, 40), (530, 16), (0, 20), (9, 0)]
     layer.check("prefill", [layer.random_sequence(*span) for span in spans], min_keys=64)
+
+
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF], ids=hex)
+def test_any_nan_is_still_one_in_a_bfloat16_cache(opencl, bits):
+    """NVIDIA's arithmetic makes the second, which rounding would carry over into -0."""
+    layer = layer_for(opencl, "vllm", Shape(dtype="bfloat16"))
+    q, k, v = layer.random_sequence(1, 1)
+    v.view(np.uint32)[0, 0, :3] = bits, 0x7F800000, 0xFF800000
+    cache = layer.new_cache(1, fill=0)
+    layer.write(cache, [0], k, v, q)
+    np.testing.assert_array_equal(layer.contents(cache)[1][LAYER, :1], v)
 
 
 def test_4_bit_gemms_with_a_norm_and_a_gate(opencl):

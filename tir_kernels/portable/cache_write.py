@@ -3,7 +3,7 @@
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from tvm.script import tirx as T
-from tvm.tirx import PrimFunc
+from tvm.tirx import Expr, PrimFunc
 
 from tir_kernels.fp8 import to_cache
 from tir_kernels.layout import CacheLayout, HeadsSpec
@@ -13,6 +13,17 @@ from tir_kernels.signature import with_optional
 from tir_kernels.simple import BLOCK, OFFSET
 
 THREADS = 64
+
+_INFINITY, _PLAIN_NAN = 0x7F800000, 0x7FC00000
+
+
+def _stored(layout: CacheLayout, value: Expr) -> Expr:
+    """TVM rounds to bfloat16 by adding to the bits, which turns NVIDIA's NaN, all ones, into -0."""
+    if layout.storage_dtype == "bfloat16":
+        bits = T.reinterpret("int32", value)
+        is_nan = (bits & 0x7FFFFFFF) > _INFINITY
+        value = T.reinterpret("float32", T.Select(is_nan, _PLAIN_NAN, bits))
+    return to_cache(layout, value)
 
 
 def clear(layout: CacheLayout) -> PrimFunc:
@@ -112,7 +123,7 @@ def rope_and_write(heads: HeadsSpec) -> PrimFunc:
                         layout.value_index(head - first_value, offset, side * half + i),
                     )
                     if block >= 0:
-                        cache[layout.slab(layer), block, index] = to_cache(layout, x[side])
+                        cache[layout.slab(layer), block, index] = _stored(layout, x[side])
 
     return with_optional(
         rope_and_write,
