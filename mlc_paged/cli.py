@@ -71,7 +71,7 @@ def _run_server(command: ServeCommand, first: Launch | None) -> None:
     with listen(command.server) as listener:  # a busy port shows before any slow step
         on_cluster = command.server.ray_address is not None
         if command.server.replicas or on_cluster:
-            _check_ray_has_work(command)
+            _check_ray_can_serve(command)
             from mlc_paged.server.cluster import prepare_ray
 
             prepare_ray(command.server.ray_address)
@@ -81,9 +81,14 @@ def _run_server(command: ServeCommand, first: Launch | None) -> None:
         serve(listener, command.model, Start(artifact, engine, command.chat), command.server, first)
 
 
-def _check_ray_has_work(command: ServeCommand) -> None:
-    from mlc_paged.resolve import num_ranks_of
+def _check_ray_can_serve(command: ServeCommand) -> None:
+    from mlc_paged.resolve import device_of, num_ranks_of
 
+    if command.server.replicas and device_of(command.model, command.build) == "opencl":
+        raise UserError(
+            "--replicas does not run with OpenCL, whose devices Ray cannot assign. Start a server "
+            "for each device, with --opencl_device."
+        )
     if num_ranks_of(command.model, command.build) == 1 and not command.server.replicas:
         raise UserError(
             "--ray_address needs --replicas or --tensor_parallel_size, which say what runs there."

@@ -20,6 +20,14 @@ def num_ranks_of(model: str | os.PathLike[str], options: BuildOptions) -> int:
     return options.num_ranks
 
 
+def device_of(model: str | os.PathLike[str], options: BuildOptions) -> str:
+    """Before anything is built or loaded."""
+    path = Path(model).expanduser()
+    if is_artifact(path):
+        return Manifest.read(path).recipe.device
+    return Target.parse(options.target).device
+
+
 def _find_or_build(model: str | os.PathLike[str], options: BuildOptions) -> Path:
     path = Path(model).expanduser()
     if is_artifact(path):

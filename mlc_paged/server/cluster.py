@@ -172,11 +172,6 @@ def deployed(
     replicas = options.replicas or 1
     engine = start.options
     recipe = Manifest.read(start.artifact).recipe
-    if recipe.device == "opencl":
-        raise UserError(
-            "--replicas does not run with OpenCL, whose devices Ray cannot assign. Start a server "
-            "for each device, with --opencl_device."
-        )
     takes_gpu = recipe.device != "cpu"
     num_ranks = recipe.tensor_parallel_size
     resource, amount = rank_resource(recipe.device)
