@@ -38,6 +38,7 @@ from mlc_paged.tuner.shapes import SHAPES, Shape
 from mlc_paged.tuner.workloads import Attention
 from tir_kernels.backends import BACKENDS
 from tir_kernels.formats import WeightFormat
+from tir_kernels.knobs import Splitting
 from tir_kernels.portable.knobs import GemvTile
 from tir_kernels.tuning import Tuning
 
@@ -47,6 +48,7 @@ PREFILL_TOKENS = 2048
 MAX_COMPILING_S = 25
 COLD_BYTES = 200 << 20
 SWEPT_WAVES_AND_KEYS = [(1, 32), (2, 64), (2, 128), (4, 64), (8, 128)]
+SWEPT_TASK_FACTORS = [1, 0.375, 0.5, 2]
 SWEPT_GEMV_TILES = [GemvTile(threads, loads) for threads in (128, 256) for loads in (2, 4, 8)]
 
 Rows = Iterator[dict[str, Any]]
@@ -83,21 +85,19 @@ class Arguments:
 
 
 def time_attention(
-    candidates: list[Candidate], task_factors: list[float], folder: Path, wait: Callable[[], None]
+    candidates: list[Candidate], splittings: list[Splitting], folder: Path, wait: Callable[[], None]
 ) -> Rows:
-    """The first candidate and the first factor are what a build takes."""
+    """The first candidate and the first splitting are what a build takes."""
     first = candidates[0]
     spec = first.slot.spec
     device = open_device(Target(first.arch).device)
     libraries = [device.open_library(candidate.path(folder)) for candidate in candidates]
     device.compile_kernels()
-    usual = BACKENDS[device.backend].tuning(first.arch, first.entries).splitting(spec)
     wait()
     for case, lengths in ATTENTION_CASES.items():
         batch = Attention(device, space_for(first.arch), spec, lengths=lengths, queries=1)
         for candidate, library in zip(candidates, libraries, strict=True):
-            for factor in task_factors:
-                splitting = replace(usual, num_tasks=int(usual.num_tasks * factor))
+            for splitting in splittings:
                 attend = partial(batch.planned(library, splitting), batch.q)
                 seconds = device.best_seconds(lambda f=attend: [f(i) for i in range(CALLS)])  # type: ignore[misc]
                 knobs = asdict(candidate.knobs) | {"num_tasks": splitting.num_tasks}
@@ -264,7 +264,12 @@ def attention_job(args: Arguments, tuning: Tuning, sweeps: bool = False) -> Job:
     for candidate in candidates:
         if not candidate.path(folder).exists():
             candidate.compile(folder)
-    return partial(time_attention, candidates, [1, 0.375, 0.5, 2] if sweeps else [1], folder)
+    splitting = tuning.splitting(slot.spec)
+    splittings = [
+        replace(splitting, num_tasks=int(splitting.num_tasks * factor))
+        for factor in (SWEPT_TASK_FACTORS if sweeps else [1])
+    ]
+    return partial(time_attention, candidates, splittings, folder)
 
 
 def model_job(args: Arguments, target: Target, quantization: Quantization) -> Job:
