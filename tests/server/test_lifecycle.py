@@ -100,6 +100,13 @@ def test_sigterm_drains_running_requests(machine):
         assert not engine.is_running()
 
 
+def press_ctrl_c_twice(server):
+    server.process.send_signal(signal.SIGINT)
+    http = psutil.Process(server.process.pid)
+    wait_for(lambda: all(c.status != psutil.CONN_LISTEN for c in http.net_connections()))
+    server.process.send_signal(signal.SIGINT)
+
+
 def test_a_second_ctrl_c_stops_at_once_with_no_traceback(cpu):
     with serving(artifact_for(cpu, TINY), "--max_num_seqs", 1) as server:
         engine = server.engine()
@@ -112,15 +119,23 @@ def test_a_second_ctrl_c_stops_at_once_with_no_traceback(cpu):
             extra_body={"ignore_eos": True},
         )
         next(stream)
-        server.process.send_signal(signal.SIGINT)
-        http = psutil.Process(server.process.pid)
-        wait_for(lambda: all(c.status != psutil.CONN_LISTEN for c in http.net_connections()))
-        server.process.send_signal(signal.SIGINT)
+        press_ctrl_c_twice(server)
         assert server.process.wait(30) == 0
         assert not engine.is_running()
         log = server.log.read_text()
         assert "abort" in log
         assert "Traceback" not in log
+
+
+def test_a_second_ctrl_c_closes_a_request_that_has_no_reply_yet(cpu):
+    with (
+        serving(artifact_for(cpu, TINY), "--max_num_seqs", 1) as server,
+        server.open_socket(ENDLESS | {"n": 128}) as client,
+    ):
+        wait_for(lambda: server.metrics()["num_requests_running"])
+        press_ctrl_c_twice(server)
+        assert server.process.wait(30) == 0
+        assert client.recv(1024) == b""
 
 
 def test_start_up_errors_are_one_message(cpu):
