@@ -47,7 +47,8 @@ class Target:
         if kind is None or (has_arch and not (kind.CAN_CROSS_COMPILE and kind.owns(arch))):
             raise UserError(
                 f"Unknown --target {text!r}. Use auto, {', '.join(sorted(_DEVICES))}, or a form "
-                "like cuda:sm_90a or opencl:gfx942. OpenCL also takes nvidia, intel and generic."
+                "like cuda:sm_90a or opencl:gfx942, with nothing after the chip's name. OpenCL "
+                "also takes opencl:nvidia, opencl:intel and opencl:generic."
             )
         return cls(kind.resolve(arch or None))
 

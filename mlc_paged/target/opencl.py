@@ -77,13 +77,15 @@ def has_gpu_files() -> bool:
 
 
 def is_present() -> bool:
-    return chosen_device() is not None
+    """A device with smaller work-groups does not count, since no library would run on it."""
+    device = chosen_device()
+    return device is not None and device.max_threads >= MIN_THREADS
 
 
 def suits_auto() -> bool:
     """Only a GPU counts. A machine with none is spared loading its drivers, which are large."""
     device = chosen_device() if has_gpu_files() else None
-    return device is not None and device.is_gpu and device.max_threads >= MIN_THREADS
+    return device is not None and device.is_gpu and is_present()
 
 
 def resolve(arch: str | None) -> str:

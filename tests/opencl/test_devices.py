@@ -92,6 +92,15 @@ def test_a_device_that_auto_passes_over_is_still_one_to_recompile_for(install, c
     assert Target.parse(_own_target(manifest)).flag == "opencl:generic"
 
 
+def test_recompiling_is_no_remedy_for_small_work_groups(install, convert):
+    folder = convert(TINY.folder, "opencl:gfx942")
+    install(replace(T4, max_threads=128))
+    needs = {"arch": "gfx942", "tvm_version": "", "tuning": {}, "shared_memory_bytes": 0}
+    manifest = replace(Manifest.read(folder), library=Library(key="", files={}, **needs))
+    with pytest.raises(UserError, match=r"work-groups of 256.*with --target cpu"):
+        runnable_library(folder, manifest)
+
+
 def test_replicas_are_refused_by_name(convert):
     artifact = convert(TINY.folder, "opencl:gfx942")
     result = run("-m", "mlc_paged", "serve", artifact, "--port", 0, "--replicas", 2)

@@ -108,7 +108,8 @@ class Artifact {
     const Library& library = *manifest.library;
     const std::string reason = mismatch(library.arch, library.shared_memory_bytes);
     if (!reason.empty()) {
-      const bool has_none = reason == kNoGpu || reason == opencl::kNoDevice;
+      const bool has_none =
+          opencl::is_arch(library.arch) ? !opencl::is_present() : reason == kNoGpu;
       fail(folder.string(), " is built for ", library.arch, ", but ", reason, ". ",
            has_none ? "Build the checkpoint with --target cpu." : recompile);
     }

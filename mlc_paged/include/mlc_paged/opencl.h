@@ -106,8 +106,12 @@ inline const std::optional<Device>& device() {
   return chosen;
 }
 
+constexpr uint64_t kMinThreads = 256;  // in a work-group
+
+// A device with smaller work-groups does not count, since no library would run on it.
+inline bool is_present() { return device() && device()->max_threads >= kMinThreads; }
+
 inline std::string mismatch(uint64_t local_bytes) {
-  constexpr uint64_t kMinThreads = 256;
   if (!device()) return kNoDevice;
   const Device& own = *device();
   if (own.max_threads < kMinThreads) {
