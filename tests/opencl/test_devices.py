@@ -82,11 +82,16 @@ def test_a_choice_of_device_warns_when_the_model_is_not_for_opencl(install, conv
     assert "--opencl_device has no effect on a model for cpu" in caplog.text
 
 
+def with_gfx942_library(folder, **needs):
+    """The folder's manifest, as if a library with these needs had been compiled."""
+    library = Library(key="", files={}, arch="gfx942", tvm_version="", tuning={}, **needs)
+    return replace(Manifest.read(folder), library=library)
+
+
 def test_a_device_that_auto_passes_over_is_still_one_to_recompile_for(install, convert):
     install(replace(POCL, local_bytes=32 << 10))
     folder = convert(TINY.folder, "opencl:gfx942")
-    needs = {"arch": "gfx942", "tvm_version": "", "tuning": {}, "shared_memory_bytes": 33 << 10}
-    manifest = replace(Manifest.read(folder), library=Library(key="", files={}, **needs))
+    manifest = with_gfx942_library(folder, shared_memory_bytes=33 << 10)
     with pytest.raises(UserError, match=r"33 KiB of local memory.*Recompile it"):
         runnable_library(folder, manifest)
     assert Target.parse(_own_target(manifest)).flag == "opencl:generic"
@@ -95,8 +100,7 @@ def test_a_device_that_auto_passes_over_is_still_one_to_recompile_for(install, c
 def test_recompiling_is_no_remedy_for_small_work_groups(install, convert):
     folder = convert(TINY.folder, "opencl:gfx942")
     install(replace(T4, max_threads=128))
-    needs = {"arch": "gfx942", "tvm_version": "", "tuning": {}, "shared_memory_bytes": 0}
-    manifest = replace(Manifest.read(folder), library=Library(key="", files={}, **needs))
+    manifest = with_gfx942_library(folder, shared_memory_bytes=0)
     with pytest.raises(UserError, match=r"work-groups of 256.*with --target cpu"):
         runnable_library(folder, manifest)
 
