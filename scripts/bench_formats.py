@@ -37,7 +37,7 @@ class Arguments:
 
     shape: Shape = "llama-3.1-8b"
     schemes: tuple[str, ...] = tuple(
-        s for s in CUDA.weight_formats if s not in ("plain", "e4m3", *OWN)
+        s for s in CUDA.weight_formats if s not in ("plain", "e4m3", "mxfp4", *OWN)
     )
     target: str = "cuda"
     """With a form like cuda:sm_90a and no GPU, only compiles into --libraries."""

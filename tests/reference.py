@@ -77,6 +77,18 @@ def _float8_panels(_matrix, stored):
     return scaled.transpose(0, 3, 1, 2).reshape(panels, 16, -1)
 
 
+def _mxfp4_panels(_matrix, stored):
+    """`[panels, 8, inputs]`"""
+    panels, blocks, _ = stored.shape
+    units = stored[..., :128].reshape(panels, blocks, 2, 8, 1, 8)  # by group, row, chunk and input
+    places = np.array([[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [14, 10, 11, 13]], np.uint16)
+    codes = sum((units >> places[:, bit, None] & 1) << bit for bit in range(4))
+    values = codes.astype(np.uint8).view("float4_e2m1fn").astype(np.float64)
+    scales = np.ascontiguousarray(stored[..., 128:]).view("float8_e8m0fnu").astype(np.float64)
+    scaled = values * scales.reshape(panels, blocks, 2, 8, 1, 1)
+    return scaled.transpose(0, 3, 1, 2, 4, 5).reshape(panels, 8, -1)
+
+
 def _integer_rows(matrix, stored):
     """`[panels, rows of a panel, inputs]`"""
 
@@ -119,6 +131,7 @@ def stored_weights(spec, stored):
     if matrix.bits:
         decoders = {
             "cuda-e4m3": _float8_rows,
+            "cuda-mxfp4": _mxfp4_panels,
             "panels-e4m3": _float8_panels,
             "panels-e4m3-blocks": _float8_panels,
         }

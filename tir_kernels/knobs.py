@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tir_kernels.formats import WeightFormat
+from tir_kernels.formats import CudaMxfp4, WeightFormat
 from tir_kernels.formats.float8 import CudaFloat8Rows, CudaQuantized
 from tir_kernels.formats.grouped import GROUP, CudaIntegers
 from tir_kernels.formats.plain import PANEL
@@ -15,6 +15,7 @@ WARP_ROWS = 16  # the height of an mma
 FRAGMENT = 64  # and of a wgmma
 STAGED_ROWS = 32  # tokens whose results a many-row GEMM passes through shared memory at a time
 MAX_SPLITS = 4  # of a many-row GEMM's K
+WIDENED_DEPTH = CudaIntegers.block_inputs  # of a many-row GEMM's stage of quantized weights
 
 
 def row_units(spec: AttentionSpec, dims: int) -> int:
@@ -25,6 +26,11 @@ def row_units(spec: AttentionSpec, dims: int) -> int:
 def padding(units: int) -> int:
     """After a row of keys in shared memory. A padded row is never a multiple of 64 units."""
     return 0 if units % 64 == 0 else 24 if units % 64 == 56 else 8
+
+
+def panel_rows(matrix: WeightFormat) -> int:
+    """The channels that a CUDA format stores together, and that a GEMM copies as one row."""
+    return matrix.panel if isinstance(matrix, CudaMxfp4) else 1
 
 
 def require(condition: bool, rule: str) -> None:
@@ -123,20 +129,21 @@ class LinearTile:
         return self.depth_warps, self.rows, self.channels + 4
 
     def step_units(self, matrix: WeightFormat) -> int:
-        """The 16-bit units of one channel in a stage."""
-        if isinstance(matrix, CudaQuantized):
+        """The 16-bit units of one stored row in a stage."""
+        if isinstance(matrix, CudaQuantized | CudaMxfp4):
             return self.depth // matrix.block_inputs * matrix.block_units
         return self.depth
 
-    def weight_stride(self, matrix: WeightFormat) -> int:
-        """Of a channel in shared memory. An odd number of groups avoids bank conflicts."""
+    def weights_shape(self, matrix: WeightFormat) -> tuple[int, int]:
+        """Of a stage. An odd number of groups avoids bank conflicts between channels."""
+        units = self.step_units(matrix)
         if isinstance(matrix, CudaQuantized):
             group = GROUP // matrix.fields
-            return (math.ceil(self.step_units(matrix) / group) | 1) * group
-        return self.depth
+            units = (math.ceil(units / group) | 1) * group
+        return self.channels // panel_rows(matrix), units
 
     def shared_bytes(self, matrix: WeightFormat) -> int:
-        stage = 2 * (self.channels * self.weight_stride(matrix) + self.rows * self.depth)
+        stage = 2 * (math.prod(self.weights_shape(matrix)) + self.rows * self.depth)
         return max(self.stages * stage, 4 * math.prod(self.results_shape)) + 4 * self.rows
 
     def check(self, matrix: WeightFormat, shared_bytes: int, has_clusters: bool) -> None:
@@ -179,7 +186,7 @@ class WgmmaTile:
     @staticmethod
     def widens(matrix: WeightFormat) -> bool:
         """Whether the weights pass through registers."""
-        return isinstance(matrix, CudaIntegers)
+        return isinstance(matrix, CudaIntegers | CudaMxfp4)
 
     def instruction_rows(self, matrix: WeightFormat) -> Sequence[int]:
         """A large tile that is not full takes smaller instructions. Each size costs code."""
@@ -192,19 +199,20 @@ class WgmmaTile:
         is_large = self.rows * self.fragments > 192 or self.fragments > 1
         return self.warpgroups > 1 and self.widens(matrix) and is_large and self.blocks == 1
 
-    @staticmethod
-    def num_steps(matrix: WeightFormat) -> int:
-        if isinstance(matrix, CudaIntegers):
-            return matrix.num_blocks
+    def num_steps(self, matrix: WeightFormat) -> int:
+        if self.widens(matrix):
+            return math.ceil(matrix.in_features / WIDENED_DEPTH)
         return math.ceil(matrix.in_features / (128 if isinstance(matrix, CudaFloat8Rows) else 64))
 
-    @staticmethod
-    def weight_units(matrix: WeightFormat) -> int:
-        """Of a channel in a stage. An odd number of 16 bytes avoids bank conflicts."""
-        return matrix.block_units | 8 if isinstance(matrix, CudaIntegers) else 64
+    def weights_shape(self, matrix: WeightFormat) -> tuple[int, int]:
+        """Of a stage. An odd number of 16 bytes avoids bank conflicts between channels."""
+        if isinstance(matrix, CudaMxfp4):
+            blocks = WIDENED_DEPTH // matrix.block_inputs
+            return self.channels // matrix.panel, blocks * matrix.block_units
+        return self.channels, matrix.block_units | 8 if isinstance(matrix, CudaIntegers) else 64
 
     def shared_bytes(self, matrix: WeightFormat, epilogue: str) -> int:
-        weights = 2 * self.weight_stages * self.channels * self.weight_units(matrix)
+        weights = 2 * self.weight_stages * math.prod(self.weights_shape(matrix))
         inputs = 128 * self.input_stages * self.rows
         staged_width = {"gate": self.channels // 2, "partial_sums": 0}.get(epilogue, self.channels)
         staged = 4 * STAGED_ROWS * (staged_width + 8 * self.warpgroups)

@@ -42,6 +42,7 @@ from tir_kernels.cuda.norm import ResidualUpdate, rms_norm, update_residual
 from tir_kernels.cuda.pair_rows import AddAndNorm
 from tir_kernels.cuda.ptx import CHUNK
 from tir_kernels.cuda.tuning import CudaTuning
+from tir_kernels.formats import CudaMxfp4
 from tir_kernels.formats.float8 import CudaQuantized
 from tir_kernels.formats.plain import CudaRows
 from tir_kernels.knobs import ANY_ROWS
@@ -109,7 +110,11 @@ class CudaOps(CudaDeltaNetOps):
         self, x: Normed, scores: Var, layer: ExpertLayer, stages: Sequence[Stage] = ()
     ) -> Var | Normed:
         """The kernel that combines a token's results also takes the usual stages after it."""
-        layer = replace(layer, gate_up=self._in_rows(layer.gate_up), down=self._in_rows(layer.down))
+        gate_up, down = (
+            own if isinstance(own.matrix, CudaMxfp4) else self._in_rows(own)
+            for own in (layer.gate_up, layer.down)
+        )
+        layer = replace(layer, gate_up=gate_up, down=down)
         mixture = Mixture(self, self.tuning, scores, layer)
         results = mixture.run_experts(x)
         match stages:

@@ -68,8 +68,10 @@ GPU_CASES = [
     *(
         Case(scheme, scheme, max_gpu_tokens=8)
         for scheme in CUDA.weight_formats
-        if scheme not in CPU_TOLERANCES
+        if scheme not in (*CPU_TOLERANCES, "mxfp4")
     ),
+    replace(CLAMPED, name="clamped-mxfp4", scheme="mxfp4"),
+    Case("mxfp4", "mxfp4"),
 ]
 FULL_SIZE = [
     Case(
@@ -322,10 +324,11 @@ def test_other_formats_and_what_is_fused(gpu, case):
 
 
 @pytest.mark.gpu
-def test_the_tiles_of_gpus_without_wgmma(gpu):
+@pytest.mark.parametrize("scheme", ["e4m3", "mxfp4"])
+def test_the_tiles_of_gpus_without_wgmma(gpu, scheme):
     """A library for plain sm_90 takes them too."""
     older = replace(gpu, flag=f"cuda:{gpu.target.arch.removesuffix('a')}")
-    Layer(older, replace(CLAMPED, name="clamped-e4m3", scheme="e4m3")).check_all()
+    Layer(older, replace(CLAMPED, name=f"clamped-{scheme}", scheme=scheme)).check_all()
 
 
 @pytest.mark.gpu

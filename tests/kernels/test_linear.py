@@ -30,7 +30,6 @@ WEIGHT_ROUNDINGS = {
     "e4m3": 0.03,
     "e4m3_blocks": 0.03,
     "e2m1": 0.1,
-    "mxfp4": 0.11,
     "int8_offsets": 0.006,
     "int4_offsets": 0.08,
     "int5_offsets": 0.04,
@@ -87,8 +86,6 @@ OTHER_DTYPES = [
     replace(case, dtype="float16" if case.dtype == "bfloat16" else "bfloat16")
     for case in CASES[-7:]
 ]
-# On the CPU, gpt-oss's own tests run this format.
-OTHER_DTYPES += [Case(dtype, "mxfp4", 288, 328) for dtype in ("bfloat16", "float16")]
 # Llama-3.1-8B's and Qwen2.5-7B's layers, which have tiles of their own in tuned.json.
 FULL_SIZE = [
     Case("bfloat16", "plain", 4096, 14336, (32, 8, 128)),

@@ -26,7 +26,7 @@ from tests.models.routing import check_routed_logits
 from tests.quantized.stored import plan_of, tensors_of
 from tests.quantized.test_running import built
 from tests.quantized.writers import edit_config, edit_tensors
-from tir_kernels.formats.mxfp4 import CudaMxfp4, Mxfp4
+from tir_kernels.formats import CudaMxfp4, Mxfp4
 
 # As in the published models, no shape tells a matrix from its transpose.
 SQUARE = RandomModel("gpt-oss-square", GPT_OSS.settings | {"hidden_size": 96})
@@ -168,8 +168,8 @@ def round_like_the_cpu(layer):
     ("weight_format", "dtype", "exponents"),
     [
         (Mxfp4, "float16", range(253)),
-        (CudaMxfp4, "bfloat16", range(253)),
-        (CudaMxfp4, "float16", range(104, 141)),
+        (CudaMxfp4, "bfloat16", range(193)),
+        (CudaMxfp4, "float16", range(141)),
     ],
 )
 def test_every_scale_in_range_is_kept(weight_format, dtype, exponents, tmp_path):
@@ -177,11 +177,13 @@ def test_every_scale_in_range_is_kept(weight_format, dtype, exponents, tmp_path)
     np.testing.assert_array_equal(*down_as_stored(folder, weight_format, dtype))
 
 
-def test_float16_on_cuda_drops_tiny_scales_and_refuses_large_ones(tmp_path):
-    stored, want = down_as_stored(with_exponents(tmp_path / "a", range(104)), CudaMxfp4, "float16")
-    assert np.abs(stored - want).max() < 4e-7
-    with pytest.raises(ValueError, match=r"down_proj.*too large for float16"):
-        down_as_stored(with_exponents(tmp_path / "b", [120, 141]), CudaMxfp4, "float16")
+@pytest.mark.parametrize(
+    ("dtype", "exponent", "message"),
+    [("float16", 141, "too large for float16"), ("bfloat16", 193, r"2\^66, .* up to 2\^65")],
+)
+def test_cuda_refuses_a_scale_that_its_kernels_would_overflow(dtype, exponent, message, tmp_path):
+    with pytest.raises(ValueError, match=f"down_proj.*{message}"):
+        down_as_stored(with_exponents(tmp_path, [120, exponent]), CudaMxfp4, dtype)
 
 
 @pytest.mark.parametrize(

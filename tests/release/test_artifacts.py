@@ -147,7 +147,7 @@ def test_a_packing_keeps_its_bytes_or_raises_its_version():
         ("cuda-int5", 1): "cf0a16465b46",
         ("cuda-e4m3-blocks", 1): "2ec53b21b512",
         ("panels-mxfp4", 1): "4f6e418597ca",
-        ("cuda-mxfp4", 1): "f10938a1551d",
+        ("cuda-mxfp4", 2): "399a01fee27d",
     }
 
 

@@ -11,12 +11,13 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr, PrimFunc
 
 from tir_kernels.activations import Gating
-from tir_kernels.cuda import mxfp4_warp, ptx
+from tir_kernels.cuda import ptx
 from tir_kernels.cuda.epilogues import PART, Gate, Pair, Store
 from tir_kernels.cuda.linear import Ending
 from tir_kernels.cuda.linear_tiles import Block, Stages, Warp
+from tir_kernels.cuda.mxfp4 import Mxfp4Warp
 from tir_kernels.cuda.routing import EXPERT, FIRST_PAIR, ITEM_FIELDS, NUM_PAIRS, find_item
-from tir_kernels.formats import WeightFormat
+from tir_kernels.formats import CudaMxfp4, WeightFormat
 from tir_kernels.knobs import LinearTile
 from tir_kernels.signature import with_optional
 
@@ -88,11 +89,6 @@ class ExpertBlock(Block):
     def has_pair(self, pair: Expr, first_channel: Expr) -> Expr:
         return self.first_pair + pair < self.half
 
-    def swizzle(self, row: Expr, chunk: Expr) -> Expr:
-        if mxfp4_warp.suits(self.matrix, self.tile):
-            return mxfp4_warp.swizzle(row, chunk)
-        return super().swizzle(row, chunk)
-
     def input_row(self, row: Expr) -> Expr:
         pair = self.first_token + T.Select(row < self.num_tokens, row, 0)
         if self.pair_tokens is None:
@@ -137,7 +133,7 @@ def grouped_linear(gemm: GroupedGemm, tile: LinearTile, norm_eps: float | None) 
     matrix = gemm.matrix
     is_gated = gemm.gating is not None
     channel_tiles = math.ceil(gemm.expert_matrix.out_features / tile.channels)
-    warp_kind = mxfp4_warp.Mxfp4Warp if mxfp4_warp.suits(matrix, tile) else Warp
+    warp_kind = Mxfp4Warp if isinstance(matrix, CudaMxfp4) else Warp
 
     @T.prim_func
     def grouped_linear(

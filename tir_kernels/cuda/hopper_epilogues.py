@@ -13,8 +13,10 @@ from tir_kernels.activations import Arithmetic, gated
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.hopper import WARPGROUP
 from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Task
+from tir_kernels.cuda.mxfp4 import sum_factor
 from tir_kernels.cuda.ptx import CHUNK
 from tir_kernels.cuda.unpack import row_scale
+from tir_kernels.formats import CudaMxfp4
 from tir_kernels.formats.float8 import CudaFloat8Rows
 from tir_kernels.knobs import FRAGMENT, STAGED_ROWS, WgmmaTile
 
@@ -91,6 +93,8 @@ class Results:
         row = self._row(eighth, neighbour)
         if self.gemm.is_float8:
             value *= self.channel_scales[fragment, side] * self.token_scales[self.warpgroup, row]
+        if isinstance(self.gemm.matrix, CudaMxfp4):
+            value *= sum_factor(self.gemm.matrix)
         if self.gemm.has_bias:
             value += self.biases[fragment, side]
         if self.gemm.has_update:

@@ -21,8 +21,10 @@ from tir_kernels.cuda.hopper_linear import (
     produce,
     weight_boxes,
 )
+from tir_kernels.cuda.hopper_mxfp4 import PanelStreams, PanelWarpgroup, panel_boxes
 from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Task, Tasks, divide
 from tir_kernels.cuda.routing import EXPERT, FIRST_PAIR, ITEM_FIELDS, NUM_PAIRS
+from tir_kernels.formats import CudaMxfp4
 from tir_kernels.knobs import WgmmaTile
 from tir_kernels.signature import with_optional
 
@@ -96,6 +98,11 @@ def hopper_grouped_linear(grouped: GroupedGemm, tile: WgmmaTile, multiprocessors
     threads = consumers + (WARPGROUP if tile.moves_registers(matrix) else 64)
     x_width, x_dtype = gemm.input_row
     heights = [tile.rows // 2, *tile.instruction_rows(matrix)]
+    boxes, streams_kind, warpgroup_kind = (
+        (panel_boxes, PanelStreams, PanelWarpgroup)
+        if isinstance(matrix, CudaMxfp4)
+        else (weight_boxes, Streams, Warpgroup)
+    )
 
     @T.prim_func
     def hopper_grouped_linear(
@@ -121,7 +128,7 @@ def hopper_grouped_linear(grouped: GroupedGemm, tile: WgmmaTile, multiprocessors
         weight_map: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)
         tasks = ExpertTasks(grouped, tile, items, pairs, multiprocessors)
         input_boxes(gemm, tile, pairs, tile.rows).encode(input_map, x)
-        weight_boxes(gemm, tile).encode(weight_map, weight)
+        boxes(gemm, tile).encode(weight_map, weight)
         T.device_entry()
         T.attr({ptx.PLACES_OWN_WAIT: 1})
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": tile.blocks})
@@ -131,7 +138,7 @@ def hopper_grouped_linear(grouped: GroupedGemm, tile: WgmmaTile, multiprocessors
         thread = T.thread_id([threads])
         tasks.place(block)
         pool = T.SMEMPool()
-        streams = Streams(gemm, tile, pool)
+        streams = streams_kind(gemm, tile, pool)
         results = ExpertResults(gemm, tile, pool, thread, out)
         pool.commit()
 
@@ -144,7 +151,7 @@ def hopper_grouped_linear(grouped: GroupedGemm, tile: WgmmaTile, multiprocessors
         else:
             if tile.moves_registers(matrix):
                 T.ptx["setmaxnreg.inc.sync.aligned.u32"](hopper.consumer_registers(consumers))
-            warpgroup = Warpgroup(streams, thread)
+            warpgroup = warpgroup_kind(streams, thread)
             for number in tasks.own():
                 task = T.meta_var(tasks.locate(number))
                 height: T.let = ptx.of_lane_0(task.end_token - task.first_token)

@@ -20,7 +20,7 @@ from tir_kernels.cuda.hopper_epilogues import Results
 from tir_kernels.cuda.hopper_tasks import ManyRowGemm, Task, Tasks
 from tir_kernels.cuda.unpack import Row
 from tir_kernels.formats.grouped import GROUP, CudaIntegers
-from tir_kernels.knobs import FRAGMENT, WgmmaTile
+from tir_kernels.knobs import FRAGMENT, WIDENED_DEPTH, WgmmaTile
 from tir_kernels.signature import with_optional
 
 STEP_UNITS = 16  # of K, in one `wgmma`
@@ -31,7 +31,7 @@ def weight_boxes(gemm: ManyRowGemm, tile: WgmmaTile) -> Boxes:
     """For a gate, 8 gates alternate with their 8 ups, so that a thread's sums have both."""
     matrix = gemm.matrix
     length = math.prod(matrix.shape[1:])
-    units = tile.weight_units(matrix)
+    _, units = tile.weights_shape(matrix)
     is_swizzled = not tile.widens(matrix)
     if gemm.is_gated:
         return Boxes(
@@ -64,17 +64,20 @@ class Streams:
     def __init__(self, gemm: ManyRowGemm, tile: WgmmaTile, pool: T.SMEMPool) -> None:
         self.gemm = gemm
         self.tile = tile
-        self.parts, self.step_units = 1, COLUMNS
-        if isinstance(gemm.matrix, CudaIntegers):
-            self.parts = gemm.matrix.block_inputs // COLUMNS
-            self.step_units = gemm.matrix.block_units
+        self.parts = WIDENED_DEPTH // COLUMNS if tile.widens(gemm.matrix) else 1
         self.num_parts = math.ceil(gemm.matrix.in_features / COLUMNS)
         # A short last step leaves out the parts that are all padding.
         self.whole_steps, self.last_parts = divmod(self.num_parts, self.parts)
         warps = 4 * tile.warpgroups
         self.inputs = Ring(pool, (tile.input_stages, tile.rows, COLUMNS), warps, tile.cluster)
-        shape = (tile.weight_stages, tile.channels, tile.weight_units(gemm.matrix))
-        self.weights = Ring(pool, shape, warps, 1)
+        self.weights = Ring(pool, (tile.weight_stages, *tile.weights_shape(gemm.matrix)), warps, 1)
+
+    def _weights_corner(self, task: Task, step: Expr) -> list[Expr]:
+        """In the axes of `weight_boxes`."""
+        matrix = self.gemm.matrix
+        units = matrix.block_units if isinstance(matrix, CudaIntegers) else COLUMNS
+        rows = [0, 0, task.first_out // 8] if self.gemm.is_gated else [task.first_out]
+        return [step * units, *rows]
 
     def _end_part(self, task: Task) -> Expr:
         end = task.end_step * self.parts
@@ -105,15 +108,11 @@ class Streams:
         policy: T.let = T.Select(
             is_read_once, T.uint64(ptx.EVICT_FIRST), T.uint64(ptx.EVICT_NORMAL)
         )
+        rows = T.meta_var(self.tile.weights_shape(self.gemm.matrix)[0])
         for number in tasks.own():
             task = T.meta_var(tasks.locate(number))
-            rows = T.meta_var(
-                [0, 0, task.first_out // 8] if self.gemm.is_gated else [task.first_out]
-            )
             for step in range(task.first_step, task.end_step):
-                self.weights.fill(
-                    weight_map, [step * self.step_units, *rows], self.tile.channels, 0, policy
-                )
+                self.weights.fill(weight_map, self._weights_corner(task, step), rows, 0, policy)
                 self.weights.advance()
 
     @T.inline
@@ -148,17 +147,20 @@ class Warpgroup:
         )
         self.sums = T.alloc_local((tile.fragments, tile.rows // 2), "float32")
 
-    def _widened(self, part: int, fragment: int) -> list[list[Expr]]:
-        """A lane's four registers for each `wgmma` of a part."""
+    def _pairs(self, offset: int, group: int) -> list[Expr]:
+        """One of each of a group's chunks, for the channel `offset` after the lane's own."""
         assert isinstance(self.gemm.matrix, CudaIntegers)
         weights = self.streams.weights
+        index = [weights.stage[0], self.own_channel + offset]
+        return Row(self.gemm.matrix, "shared", weights.data, index).across_chunks(
+            group, self.lane % 4
+        )
+
+    def _widened(self, part: int, fragment: int) -> list[list[Expr]]:
+        """A lane's four registers for each `wgmma` of a part."""
         operands = []
         for group in range(part * COLUMNS // GROUP, (part + 1) * COLUMNS // GROUP):
-            halves = []
-            for half in range(2):
-                index = [weights.stage[0], self.own_channel + fragment * FRAGMENT + 8 * half]
-                row = Row(self.gemm.matrix, "shared", weights.data, index)
-                halves.append(row.across_chunks(group, self.lane % 4))
+            halves = [self._pairs(fragment * FRAGMENT + 8 * half, group) for half in range(2)]
             operands += [[half[chunk + i] for i in range(2) for half in halves] for chunk in (0, 2)]
         return operands
 

@@ -12,7 +12,7 @@ from tir_kernels.cuda.unpack import Row, row_scale
 from tir_kernels.formats import WeightFormat
 from tir_kernels.formats.float8 import HALF_FACTOR, CudaFloat8Rows, CudaQuantized
 from tir_kernels.formats.grouped import GROUP
-from tir_kernels.knobs import LinearTile
+from tir_kernels.knobs import LinearTile, panel_rows
 
 
 def num_tiles(matrix: WeightFormat, tile: LinearTile, span: int) -> int:
@@ -141,15 +141,15 @@ class Stages:
     def __init__(self, block: Block, pool: T.SMEMPool, weight: Buffer) -> None:
         matrix, tile = block.matrix, block.tile
         self.block, self.tile = block, tile
-        shape = (tile.stages, tile.channels, tile.weight_stride(matrix))
-        self.weights = pool.alloc(shape, "uint16", align=128)
+        self.weights = pool.alloc((tile.stages, *tile.weights_shape(matrix)), "uint16", align=128)
+        panel = panel_rows(matrix)
         self.inputs = pool.alloc((tile.stages, tile.rows, tile.depth), "uint16", align=128)
         self.weight_stream = Stream(
             block,
             self.weights,
             weight.view(matrix.shape[0], math.prod(matrix.shape[1:])),
             tile.step_units(matrix),
-            block.weight_row,
+            lambda row: block.weight_row(row * panel) // panel,
             is_padded=bool(matrix.bits),
         )
         self.input_stream = Stream(block, self.inputs, block.x, tile.depth, block.input_row)
@@ -160,7 +160,7 @@ class Stages:
         return stages.ptr_to([self.current[0], row, self.block.swizzle(row, chunk) * CHUNK])
 
     def _fetch_weights(self, stage: Expr, step: Expr) -> None:
-        self.weight_stream.fetch(stage, step, self.tile.channels, read_once=True)
+        self.weight_stream.fetch(stage, step, self.weights.ty.shape[1], read_once=True)
 
     def _fetch_inputs(self, stage: Expr, step: Expr) -> None:
         """Rows past the end keep whatever was there, which reaches only their own results."""
@@ -228,9 +228,10 @@ class Warp:
                     T.buffer_store(self.weights, pair, [fragment, half, i])
 
     def _load_inputs(self, stages: Stages, tokens: Expr, group: Expr) -> list[Expr]:
-        row, chunk = (self.line, self.quad) if self.matrix.bits else (self.lane % 8, self.lane // 8)
+        by_chunks = isinstance(self.matrix, CudaQuantized)
+        row, chunk = (self.line, self.quad) if by_chunks else (self.lane % 8, self.lane // 8)
         address = stages.address(stages.inputs, 8 * tokens + row, group * (GROUP // CHUNK) + chunk)
-        return ptx.load("shared", address, 4) if self.matrix.bits else ptx.load_matrices(address, 4)
+        return ptx.load("shared", address, 4) if by_chunks else ptx.load_matrices(address, 4)
 
     def _multiply(self, inputs: list[Expr], fragment: Expr, tokens: Expr) -> None:
         sums = [self.sums[fragment, tokens, i] for i in range(4)]

@@ -4,9 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from tir_kernels.formats import WeightFormat
+from tir_kernels.formats import CudaMxfp4, WeightFormat
 from tir_kernels.formats.float8 import CudaFloat8Rows
-from tir_kernels.formats.mxfp4 import CudaMxfp4
 from tir_kernels.knobs import ANY_ROWS, WARP_ROWS, LinearTile, Splitting, Tile, WgmmaTile
 from tir_kernels.layout import AttentionSpec
 from tir_kernels.tuning import Tuning

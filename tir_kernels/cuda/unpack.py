@@ -84,7 +84,7 @@ def _codes(matrix: Codes, word: Expr, high_word: Expr, chunk: Index, pair: Index
     return _subtract(matrix.dtype, raised, ptx.twice(base + matrix.center))
 
 
-def e2m1_bits(dtype: str, word: Expr, pair: Index) -> Expr:
+def _e2m1(dtype: str, word: Expr, pair: Index) -> Expr:
     """The exponent goes to the low end of the wider one, so a product must make up for its bias.
 
     Two pairs move together, where they lie far enough apart, unless each lane has its own pair.
@@ -95,11 +95,7 @@ def e2m1_bits(dtype: str, word: Expr, pair: Index) -> Expr:
     at_top = T.Bind(word << T.uint32(12 - 4 * upper))
     signs = ptx.twice(SIGN | SIGN >> 4 * apart)
     both = ptx.compute("lop3.b32", "uint32", at_top, at_top >> T.uint32(13 - room), signs, SELECT)
-    return T.Bind(both << T.uint32(4 * (upper - pair)) & ptx.twice(SIGN | 7 << room - 1))
-
-
-def _e2m1(dtype: str, word: Expr, pair: Index) -> Expr:
-    bits = e2m1_bits(dtype, word, pair)
+    bits = T.Bind(both << T.uint32(4 * (upper - pair)) & ptx.twice(SIGN | 7 << room - 1))
     return ptx.multiply_add_pairs(dtype, bits, ptx.twice(_LARGEST_POWER[dtype]))
 
 
@@ -127,7 +123,7 @@ class Row:
 
     def chunk(self, group: Index, chunk: Index) -> list[Expr]:
         """The pairs of one of a group's four chunks."""
-        words = self.level_words(group, chunk, num_chunks=1)
+        words = self._level_words(group, chunk, num_chunks=1)
         numbers = self.numbers(group, chunk)
         high = self._high_word(group, chunk)
         return [self._scaled(self._levels(words, high, chunk, i), numbers) for i in range(4)]
@@ -137,7 +133,7 @@ class Row:
         each = CHUNK // 2 // self.matrix.fields
         words: list[Expr] = []
         for chunk in range(0, 4, 4 // each):
-            words += self.level_words(group, chunk, num_chunks=4 // each)
+            words += self._level_words(group, chunk, num_chunks=4 // each)
         pairs = []
         for chunk in range(4):
             if chunk % 2 == 0:  # nothing changes more often
@@ -151,7 +147,7 @@ class Row:
         """Of a unit in the block that holds the group."""
         return [*self.index, group // 8 * self.matrix.block_units + unit]
 
-    def level_words(self, group: Index, chunk: Index, num_chunks: int) -> list[Expr]:
+    def _level_words(self, group: Index, chunk: Index, num_chunks: int) -> list[Expr]:
         place = self._place(group, (group % 8 * GROUP + chunk * CHUNK) // self.matrix.fields)
         count = num_chunks * CHUNK // 2 // self.matrix.fields
         return ptx.load(self.space, self.units.ptr_to(place), count)

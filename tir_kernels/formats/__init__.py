@@ -14,6 +14,7 @@ from tir_kernels.formats.codes import (
     Int5WithOffsets,
     Int6,
 )
+from tir_kernels.formats.cuda_mxfp4 import CudaMxfp4
 from tir_kernels.formats.float8 import (
     CudaFloat8Blocks,
     CudaFloat8Rows,
@@ -30,7 +31,7 @@ from tir_kernels.formats.grouped import (
     Int4WithOffsets,
     Int8WithOffsets,
 )
-from tir_kernels.formats.mxfp4 import CudaMxfp4, Mxfp4
+from tir_kernels.formats.mxfp4 import Mxfp4
 from tir_kernels.formats.plain import CpuPanels, CudaRows
 
 PANEL_FORMATS: list[type[WeightFormat]] = [

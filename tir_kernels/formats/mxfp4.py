@@ -4,12 +4,12 @@ import functools
 
 import numpy as np
 
-from tir_kernels.formats import rounding
-from tir_kernels.formats.codes import CudaFloat4, Float4, FourBitFloats
+from tir_kernels.formats.codes import Float4
 from tir_kernels.formats.grouped import GROUP
-from tir_kernels.formats.quantized import Array, Quantized, Rows
+from tir_kernels.formats.quantized import Array
 
 MXFP4 = "mxfp4"
+EXPONENT_BIAS = 127  # of E8M0, in which files have the scales
 
 
 @functools.cache
@@ -20,16 +20,18 @@ def _pair_codes(table: tuple[int, ...]) -> Array:
     return (codes | codes[:, None] << 4).ravel()
 
 
-class Microscaled(FourBitFloats):
+class Mxfp4(Float4):
     """A scale takes 16 bits, as in the other formats, so that the same kernels read it."""
 
+    name = "panels-mxfp4"
+    version = 1
     scheme = MXFP4
     group = GROUP
 
-    def pack(self, stored: Array, rows: Array, values: Rows) -> None:
-        if isinstance(values, Quantized):  # CUDA multiplies levels by scales in the scales' dtype
-            rounding.to_16_bits(values.scales.max(keepdims=True) * self.center, self.scale_dtype)
-        super().pack(stored, rows, values)
+    @property
+    def scale_dtype(self) -> str:
+        """It has all of E8M0's range, and the CPU widens it whatever the model's dtype."""
+        return "bfloat16"
 
     def _words(self, levels: Array) -> Array:
         """A model has tens of billions of these, so they go two and then eight at a time."""
@@ -39,18 +41,3 @@ class Microscaled(FourBitFloats):
             difference = (words ^ words >> shift) & mask
             words ^= difference | difference << shift
         return words
-
-
-class Mxfp4(Microscaled, Float4):
-    name = "panels-mxfp4"
-    version = 1
-
-    @property
-    def scale_dtype(self) -> str:
-        """It has all of E8M0's range, and the CPU widens it whatever the model's dtype."""
-        return "bfloat16"
-
-
-class CudaMxfp4(Microscaled, CudaFloat4):
-    name = "cuda-mxfp4"
-    version = 1

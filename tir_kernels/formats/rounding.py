@@ -98,5 +98,22 @@ def to_table(groups: Array, table: tuple[int, ...], scale_dtype: str) -> tuple[A
     """To the nearest of some levels in rising order, which are symmetric about 0."""
     low, high = _extremes(groups, scale_dtype)
     scales = to_16_bits(np.maximum(high, -low) / table[-1], scale_dtype).astype(np.float32)
+    return _nearest(groups, table, scales), scales
+
+
+def to_table_by_powers_of_two(groups: Array, table: tuple[int, ...]) -> tuple[Array, Array]:
+    """As `to_table`. Of the two scales around that one's, the better fit wins."""
+    low, high = _extremes(groups, "bfloat16")
+    powers = np.frexp(np.maximum(high, -low).clip(1e-30) / table[-1])[1]
+    larger, smaller = np.ldexp(np.float32(1), [powers, powers - 1])
+
+    def error(scales: Array) -> Array:
+        return np.square(_nearest(groups, table, scales) * scales - groups).sum(0)
+
+    scales = np.where(error(larger) <= error(smaller), larger, smaller)
+    return _nearest(groups, table, scales), scales
+
+
+def _nearest(groups: Array, table: tuple[int, ...], scales: Array) -> Array:
     levels = np.array(table, np.int8)
-    return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, groups * inverse(scales))], scales
+    return levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, groups * inverse(scales))]

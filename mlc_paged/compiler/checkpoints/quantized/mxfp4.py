@@ -10,11 +10,10 @@ from mlc_paged.compiler.checkpoints.safetensors_file import FileTensor
 from mlc_paged.compiler.checkpoints.stored_tensor import StoredTensor
 from mlc_paged.errors import UserError
 from relax_models.storage import Storage
-from tir_kernels.formats.mxfp4 import MXFP4
+from tir_kernels.formats.mxfp4 import EXPONENT_BIAS, MXFP4
 from tir_kernels.formats.quantized import Quantized
 
 BLOCK = 32
-EXPONENT_BIAS = 127
 MAX_EXPONENT = 252  # with more, 6 × the scale is past float32's range, and 255 stands for NaN
 
 
