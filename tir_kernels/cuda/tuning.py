@@ -16,6 +16,7 @@ MAX_QUANTIZED_ROWS = 256  # without `wgmma`: past this, dequantizing for cuBLAS 
 MAX_WIDENED_ROWS = 2048  # and with it
 MAX_PLAIN_ROWS = 192  # for 16-bit weights
 WGMMA_ROWS = (64, 128, 256, 2048)  # each has a tile, and the last one's serves any more
+MAX_ROUTER_CHANNELS = 256
 MIN_GROUPED_TOKENS = 64  # up to here a norm may be pending, which only `mma.sync` tiles finish
 
 # Multiprocessors of the usual card, and KiB of shared memory in each.
@@ -273,8 +274,11 @@ class CudaTuning(Tuning):
         """Every block reads all the rows, so more rows need fewer and wider blocks.
 
         Where there are no more blocks than multiprocessors, each takes a whole one's shared
-        memory, because one that got two would hold up the rest.
+        memory, because one that got two would hold up the rest. A router has too few channels to
+        keep the machine busy, so its blocks divide the rows.
         """
+        if matrix.out_features <= MAX_ROUTER_CHANNELS and not matrix.bits:
+            rows = ROW_TILES[0]
         is_narrow = matrix.out_features <= 64 * self.multiprocessors and not matrix.bits
         if rows <= (32 if is_narrow else 8):
             tile = self._thin_tile(matrix, rows)
@@ -316,7 +320,8 @@ class CudaTuning(Tuning):
         splits = self._splits(matrix, 64)
         share = math.ceil(matrix.out_features * splits / self.multiprocessors / 32)
         wanted = math.ceil(share / math.ceil(share / 8))  # up to 8 warps across, in even waves
-        depth = 256 if matrix.bits else 128
+        # The widest tiles, which a vocabulary takes, have room for enough stages only if shallow.
+        depth = 256 if matrix.bits else 64 if rows > 32 and share > 16 else 128
         for across in range(wanted, 0, -1):
             along = 4 if across <= 3 else 2 if across == 4 else 1
             tile = LinearTile(rows, 32 * across, depth, 6, across, along, splits)
