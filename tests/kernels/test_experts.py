@@ -39,6 +39,7 @@ class Case:
     # With one of "add", "scale" or "post_norm", the input's norm is pending too, as in a model.
     ending: str | None = None
     distinct: int | None = None  # experts, which the others repeat. Packing real ones takes long
+    down_size: float = 1.0  # a factor of the down matrix
 
     def __str__(self):
         return self.name
@@ -185,7 +186,7 @@ class Layer:
         count, hidden, width = case.distinct or case.spec.count, case.hidden, case.spec.width
         first, second = matrices(backend, case, count)
         both = self.normal(2, count * width, hidden) * min(0.1, hidden**-0.5)
-        downs = self.normal(count * hidden, width) * min(0.1, width**-0.5)
+        downs = self.normal(count * hidden, width) * min(0.1, width**-0.5) * case.down_size
         both[:, : num_broken * width] = downs[: num_broken * hidden] = np.nan
         gate_up = packed(first, *both, is_gated=backend.interleaves_gates)
         down = packed(second, downs)
@@ -329,6 +330,14 @@ def test_the_tiles_of_gpus_without_wgmma(gpu, scheme):
     """A library for plain sm_90 takes them too."""
     older = replace(gpu, flag=f"cuda:{gpu.target.arch.removesuffix('a')}")
     Layer(older, replace(CLAMPED, name=f"clamped-{scheme}", scheme=scheme)).check_all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [2.0**-52, 2.0**68])
+def test_mxfp4_scales_near_the_ends_of_their_range(gpu, size):
+    layer = Layer(gpu, Case("bfloat16-mxfp4", "mxfp4", "bfloat16", down_size=size))
+    for tokens in layer.token_counts:
+        layer.check(tokens, "random")
 
 
 @pytest.mark.gpu

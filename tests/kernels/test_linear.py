@@ -340,6 +340,25 @@ def test_a_tuned_tile_with_more_splits_than_rows(gpu, monkeypatch):
         gemms.add_and_norm(rows)
 
 
+@dataclass(frozen=True)
+class WithChannels(Case):
+    channels: int = VOCAB_SIZE
+
+    def __str__(self):
+        return f"{super().__str__()}-{self.channels}"
+
+    @property
+    def shapes(self):
+        return {"add": (self.hidden, self.mlp), "logits": (self.channels, self.hidden)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hidden", "channels"), [(2880, 32), (2048, 256), (288, 201088)])
+def test_the_tiles_of_routers_and_vocabularies(gpu, hidden, channels):
+    case = WithChannels("bfloat16", "plain", hidden, 64, channels=channels)
+    test_logits_after_a_residual_and_its_norm(Gemms(gpu, case, [1, 9, 32, 33, 63, 64]))
+
+
 def test_every_measured_tile_has_a_full_size_case():
     checked = {
         f"{channels}x{depth}-{CUDA.weight_formats[case.scheme].bits or 16}bit"

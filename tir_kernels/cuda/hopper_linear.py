@@ -152,9 +152,8 @@ class Warpgroup:
         assert isinstance(self.gemm.matrix, CudaIntegers)
         weights = self.streams.weights
         index = [weights.stage[0], self.own_channel + offset]
-        return Row(self.gemm.matrix, "shared", weights.data, index).across_chunks(
-            group, self.lane % 4
-        )
+        row = Row(self.gemm.matrix, "shared", weights.data, index)
+        return row.across_chunks(group, self.lane % 4)
 
     def _widened(self, part: int, fragment: int) -> list[list[Expr]]:
         """A lane's four registers for each `wgmma` of a part."""

@@ -142,8 +142,8 @@ class Stages:
         matrix, tile = block.matrix, block.tile
         self.block, self.tile = block, tile
         self.weights = pool.alloc((tile.stages, *tile.weights_shape(matrix)), "uint16", align=128)
-        panel = panel_rows(matrix)
         self.inputs = pool.alloc((tile.stages, tile.rows, tile.depth), "uint16", align=128)
+        panel = panel_rows(matrix)
         self.weight_stream = Stream(
             block,
             self.weights,
@@ -192,8 +192,8 @@ class Stages:
 class Warp:
     """A warp's sums.
 
-    With quantized weights a lane takes 8 adjacent inputs of each group, of weights and rows alike.
-    That is not the order in which `mma` numbers them, but a dot product is the same in any order.
+    With `CudaQuantized` weights a lane takes 8 adjacent inputs of each group, of weights and rows
+    alike. `mma` numbers them otherwise, but a dot product is the same in any order.
     """
 
     def __init__(self, block: Block) -> None:

@@ -10,7 +10,7 @@ from tvm.tirx import Buffer, Expr
 from tir_kernels.cuda import ptx
 from tir_kernels.cuda.linear_tiles import Stages, Warp
 from tir_kernels.formats import CudaMxfp4
-from tir_kernels.formats.cuda_mxfp4 import CODE_BITS, GROUP_UNITS, MAX_EXPONENT
+from tir_kernels.formats.cuda_mxfp4 import CODE_BITS, MAX_EXPONENT
 from tir_kernels.layout import Index
 
 _SCALE_POWER = 254 - MAX_EXPONENT
@@ -20,7 +20,7 @@ _MANTISSA_BITS = 7
 
 
 def sum_factor(matrix: CudaMxfp4) -> float:
-    """By which the sums of `widen_group` must be multiplied."""
+    """What is still due to a sum of products with the pairs of `widen_group`."""
     return _SUM_FACTOR if matrix.dtype == "bfloat16" else 1.0
 
 
@@ -45,8 +45,7 @@ def widen_group(
     all but its last axis.
     """
     block = group // 2 * matrix.block_units
-    codes = stages.ptr_to([*panel, block + group % 2 * GROUP_UNITS + 2 * lane])
-    (word,) = ptx.load("shared", codes, 1)
+    (word,) = ptx.load("shared", stages.ptr_to([*panel, block + 2 * (group % 2 * 32 + lane)]), 1)
     byte = 2 * (block + matrix.field_units) + group % 2 * matrix.panel + lane // 4
     exponent = T.uint32(stages.view("uint8")[*panel, byte])
     scale = T.Bind(
@@ -65,9 +64,8 @@ class Mxfp4Warp(Warp):
     def _load_weights(self, stages: Stages, fragment: Expr, group: Expr) -> None:
         for half in range(2):
             panel = [stages.current[0], self.first_channel // 8 + 2 * fragment + half]
-            for i, pair in enumerate(
-                widen_group(self.matrix, stages.weights, panel, group, self.lane)
-            ):
+            pairs = widen_group(self.matrix, stages.weights, panel, group, self.lane)
+            for i, pair in enumerate(pairs):
                 T.buffer_store(self.weights, pair, [fragment, i // 2, i % 2 * 2 + half])
 
     @T.inline

@@ -23,8 +23,6 @@ CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
 """For each chunk, where a unit has the mantissa, the exponent's two bits and the sign of its code.
 The first are their places in a bfloat16, and a shift brings the second or third there."""
 MAX_EXPONENT = 192  # of a scale, in E8M0. The kernels need the room above it
-GROUP_UNITS = 64  # of a block's codes
-MXFP4_PANEL = 8
 
 
 @functools.cache
@@ -45,7 +43,7 @@ class CudaMxfp4(FourBitFloats):
     scheme = MXFP4
     group = GROUP
     table = CudaFloat4.table
-    panel = MXFP4_PANEL
+    panel = 8
     block_inputs = 2 * GROUP
 
     @property
@@ -60,10 +58,11 @@ class CudaMxfp4(FourBitFloats):
         return rounding.to_table_by_powers_of_two(groups, tuple(sorted(self.table)))
 
     def _sections(self, quantized: Quantized) -> Iterator[tuple[int, Array]]:
-        pairs = np.ascontiguousarray(quantized.levels).view(np.uint16).reshape(-1, 4, 4)
-        words = np.zeros((len(pairs), 4), np.uint32)
-        for chunk, placed in enumerate(_placed_pairs(self.table)):
-            words |= placed.take(pairs[:, chunk])
+        """A model has tens of billions of levels, so they go in pairs."""
+        chunks = quantized.levels.ravel().view(np.uint64).reshape(-1, len(CODE_BITS))
+        words = np.zeros(chunks.size, np.uint32)
+        for own, placed in zip(chunks.T, _placed_pairs(self.table), strict=True):
+            words |= placed.take(own.copy().view(np.uint16))
         yield 0, words.view("V16")  # a row's four lanes stay together
         yield self.field_units, self._exponents(quantized.scales)
 
@@ -98,17 +97,18 @@ class CudaMxfp4(FourBitFloats):
         places = (select(column // 8 % 4, own) for own in zip(*CODE_BITS, strict=True))
         code = sum((codes >> place & 1) << bit for bit, place in enumerate(places))
         exponent = unit(self.field_units + line // 2) >> (line % 2 * 8).astype("int32") & 0xFF
-        scale = tirx.reinterpret("float32", tirx.max(exponent << 23, 1 << 22))
+        scale = tirx.reinterpret("float32", tirx.max(exponent << 23, 1 << 22))  # 0 is 2^-127
         return select(code, self.table).astype("float32") * 0.5 * scale
 
     def dummy(self, index: Expr, normal: Callable[[Expr], Expr]) -> Expr:
         """The codes are uniform. Two scales are mixed, since no one power of two has the spread."""
         from tvm import tirx
 
-        power, _ = divmod(math.log2(2 * DUMMY_STD / self.code_std), 1)
-        share_of_larger = ((2 * DUMMY_STD / self.code_std / 2**power) ** 2 - 1) / 3
+        wanted = 2 * DUMMY_STD / self.code_std
+        power = math.floor(math.log2(wanted))
+        share_of_larger = ((wanted / 2**power) ** 2 - 1) / 3
         bits = (normal(index) * 2**20).astype("int32") & 0xFFFF
         is_larger = (bits % 256 < round(256 * share_of_larger)).astype("int32")
-        scales = (int(power) + EXPONENT_BIAS + is_larger) * 0x0101
+        scales = (power + EXPONENT_BIAS + is_larger) * 0x0101
         is_scale = index % self.block_units >= self.field_units
         return tirx.Select(is_scale, scales, bits).astype("uint16")

@@ -108,7 +108,7 @@ def to_table_by_powers_of_two(groups: Array, table: tuple[int, ...]) -> tuple[Ar
     larger, smaller = np.ldexp(np.float32(1), [powers, powers - 1])
 
     def error(scales: Array) -> Array:
-        return np.square(_nearest(groups, table, scales) * scales - groups).sum(0)
+        return np.square(_nearest(groups, table, scales) * scales - groups, dtype=np.float64).sum(0)
 
     scales = np.where(error(larger) <= error(smaller), larger, smaller)
     return _nearest(groups, table, scales), scales
