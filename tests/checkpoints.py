@@ -173,25 +173,29 @@ def cut_down_smollm2(root, layers=5, vocab_size=8192):
     return SavedModel(folder.name, folder)
 
 
-@functools.cache
-def _artifact_for(machine, model, cache_type, quantization, **options):
-    """Built in two halves, so that the library can come from another machine."""
-    options |= {
-        "target": machine.flag,
-        "paged_kv_cache_type": cache_type,
-        "quantization": quantization,
-    }
-    config = Path(SCRATCH.name, "configs", model.name)
-    model.save_config(config)
+def build_library(machine, source, **options):
+    """Gives the options that add the weights to a copy of it.
+
+    Only such a half can come from another machine. A whole artifact belongs to its checkpoint's
+    files, which each run makes anew.
+    """
+    options |= {"target": machine.flag}
     root = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    with machine.lock(f"{model.name}-{cache_type}-{quantization}"):
+    with machine.lock("-".join([source.name, *map(str, options.values())])):
         half = BuildOptions(**options, artifact_path=machine.folder, build_model_only=True)
-        library = build(str(config), half)
+        library = build(str(source), half)
         shutil.copytree(library, root / library.name)
     machine.skip_unless_runnable()
-    return build(
-        str(model.folder), BuildOptions(**options, artifact_path=root, convert_weights_only=True)
-    )
+    return BuildOptions(**options, artifact_path=root, convert_weights_only=True)
+
+
+@functools.cache
+def _artifact_for(machine, model, cache_type, quantization, **options):
+    config = Path(SCRATCH.name, "configs", model.name)
+    model.save_config(config)
+    options |= {"paged_kv_cache_type": cache_type, "quantization": quantization}
+    other_half = build_library(machine, config, **options)
+    return build(str(model.folder), other_half)
 
 
 def artifact_for(machine, model, cache_type="vllm", quantization=None, **options):

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +10,11 @@ import torch
 
 from mlc_paged import LLM, SamplingParams
 from mlc_paged.compiler.build import build
-from mlc_paged.options import BuildOptions
 from mlc_paged.runtime.ranks.group import Group
 from mlc_paged.runtime.ranks.placement import LocalPlacement
 from mlc_paged.runtime.ranks.sharded import GroupDevice
 from tests import families, reference
-from tests.checkpoints import SCRATCH, RandomModel
+from tests.checkpoints import SCRATCH, RandomModel, build_library
 from tests.engine.conftest import always_draft, as_ids, greedy, prompts_of
 from tests.lora.adapters import adapter, with_peft, worst_error
 from tests.parallel.comparisons import BIASED, logprob_errors, scored, sharded
@@ -101,20 +99,11 @@ def test_float16_with_recurrent_layers_and_experts(gpu):
     assert np.quantile(errors, 0.75) < 0.02
 
 
-def test_activation_order_with_an_adapter(gpu, tmp_path):
+def test_activation_order_with_an_adapter(gpu):
     written = gptq(Path(SCRATCH.name, ORDERED.name + "-4"), 4, 64, False, True, base=ORDERED)
     plain = written.as_plain(Path(SCRATCH.name, ORDERED.name + "-plain")).folder
-    options = {
-        "target": gpu.flag,
-        "dtype": "float16",
-        "enable_lora": True,
-        "tensor_parallel_size": 2,
-    }
-    half = BuildOptions(**options, artifact_path=gpu.folder, build_model_only=True)
-    library = build(str(written.folder), half)  # which can come from another machine
-    gpu.skip_unless_runnable()
-    shutil.copytree(library, tmp_path / library.name)
-    other_half = BuildOptions(**options, artifact_path=tmp_path, convert_weights_only=True)
+    options = {"dtype": "float16", "enable_lora": True, "tensor_parallel_size": 2}
+    other_half = build_library(gpu, written.folder, **options)
     llm = LLM(build(str(written.folder), other_half), num_blocks=64, max_num_seqs=16)
     requests = [None, adapter("all", plain)]
     results = scored(llm, (30, 70), 8, lora_request=requests)

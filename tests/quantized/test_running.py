@@ -14,7 +14,7 @@ from mlc_paged.compiler.build import build
 from mlc_paged.options import BuildOptions
 from tests import families, reference
 from tests.artifacts import zero_half
-from tests.checkpoints import SCRATCH, RandomModel
+from tests.checkpoints import SCRATCH, RandomModel, build_library
 from tests.engine.conftest import as_ids, greedy, prompts_of
 from tests.lora.adapters import adapter, with_peft, worst_error
 from tests.models.comparisons import round_inputs_to_8_bits
@@ -32,12 +32,7 @@ KEY_SCALE, VALUE_SCALE = 0.004, 0.003  # so small that a tenth of the cache satu
 
 
 def built(machine, model, **options):
-    """Its library is kept for a host with no compiler."""
-    options |= {"target": machine.flag, "artifact_path": machine.folder}
-    with machine.lock(model.name):
-        artifact = build(str(model), BuildOptions(**options))
-    machine.skip_unless_runnable()
-    return artifact
+    return build(str(model), build_library(machine, model, **options))
 
 
 @functools.cache
