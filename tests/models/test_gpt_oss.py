@@ -179,7 +179,10 @@ def test_every_scale_in_range_is_kept(weight_format, dtype, exponents, tmp_path)
 
 @pytest.mark.parametrize(
     ("dtype", "exponent", "message"),
-    [("float16", 141, "too large for float16"), ("bfloat16", 193, r"2\^66, .* up to 2\^65")],
+    [
+        ("float16", 141, "too large for float16. Use --dtype"),
+        ("bfloat16", 193, r"2\^66, .* up to 2\^65"),
+    ],
 )
 def test_cuda_refuses_a_scale_that_its_kernels_would_overflow(dtype, exponent, message, tmp_path):
     with pytest.raises(ValueError, match=f"down_proj.*{message}"):

@@ -23,6 +23,7 @@ CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
 """For each chunk, where a unit has the mantissa, the exponent's two bits and the sign of its code.
 The first are their places in a bfloat16, and a shift brings the second or third there."""
 MAX_EXPONENT = 192  # of a scale, in E8M0. The kernels need the room above it
+MAX_FLOAT16_POWER = 13  # of a scale whose weights all lie within that range
 
 
 @functools.cache
@@ -68,15 +69,20 @@ class CudaMxfp4(FourBitFloats):
 
     def _exponents(self, scales: Array) -> Array:
         """A level is twice its value, so its scale is half of E8M0's. Padding has a scale of 0."""
-        rounding.to_16_bits(scales.max(keepdims=True) * self.center, self.scale_dtype)
         fractions, powers = np.frexp(np.where(scales == 0, 2.0 ** (-EXPONENT_BIAS - 1), scales))
         exponents = powers + EXPONENT_BIAS
         if (fractions != 0.5).any() or exponents.min() < 0:
             raise ValueError("it has scales that E8M0 cannot hold.")
+        largest = exponents.max() - EXPONENT_BIAS
         if exponents.max() > MAX_EXPONENT:
             raise ValueError(
-                f"it has a scale of 2^{exponents.max() - EXPONENT_BIAS}, and the CUDA kernels take "
-                f"up to 2^{MAX_EXPONENT - EXPONENT_BIAS}. Download the checkpoint again."
+                f"it has a scale of 2^{largest}, and the CUDA kernels take up to "
+                f"2^{MAX_EXPONENT - EXPONENT_BIAS}. Download the checkpoint again."
+            )
+        if self.dtype == "float16" and largest > MAX_FLOAT16_POWER:
+            raise ValueError(
+                f"it has a scale of 2^{largest}, which is too large for float16. "
+                "Use --dtype bfloat16."
             )
         return exponents.astype(np.uint8)
 
