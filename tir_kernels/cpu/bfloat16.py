@@ -6,9 +6,9 @@ The rows are rounded to bfloat16 too. Products are exact, and their sums are flo
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
-from tir_kernels.cpu.floats import PREFETCH_STEPS, PlainTile
+from tir_kernels.cpu.floats import PlainTile
 from tir_kernels.cpu.inputs import ToBfloat16
-from tir_kernels.cpu.vectors import cast, lanes, prefetch
+from tir_kernels.cpu.vectors import cast, lanes, prefetch_weights
 from tir_kernels.formats import WeightFormat
 from tir_kernels.formats.plain import PANEL
 
@@ -36,7 +36,6 @@ class PairTile(PlainTile):
 
     def _pairs(self, panel: Expr, k: Expr, count: int) -> Expr:
         """A lane for each channel, with its weights for `count` inputs from `k` on."""
-        T.evaluate(prefetch(self.weight.ptr_to([panel, k + PREFETCH_STEPS, 0])))
         units = T.reinterpret(
             f"uint16x{count * PANEL}", self.weight[panel, k, lanes(0, count * PANEL)]
         )
@@ -53,6 +52,7 @@ class PairTile(PlainTile):
         whole = T.meta_var(lanes(0, PANEL))
         weights = T.alloc_local((parts, PANEL), "int32")
         for part in T.unroll(parts):
+            prefetch_weights(self.weight, panel + part, k * PANEL, parts)
             weights[part, whole] = self._pairs(panel + part, k, count)
         for row in T.unroll(rows):
             if row < height:

@@ -6,12 +6,10 @@ from tvm.script import tirx as T
 from tvm.tirx import Buffer, Expr
 
 from tir_kernels.cpu.inputs import ToBfloat16
-from tir_kernels.cpu.vectors import cast, lanes, multiply_tile, prefetch, reinterpret
+from tir_kernels.cpu.vectors import cast, lanes, multiply_tile, prefetch_weights, reinterpret
 from tir_kernels.formats import WeightFormat
 from tir_kernels.formats.float8 import BLOCK_INPUTS, HALF_FACTOR, HALF_MASK, VALUE_UNITS
 from tir_kernels.formats.plain import PANEL
-
-PREFETCH_STEPS = 64
 
 
 @T.meta_class
@@ -30,8 +28,8 @@ class PlainTile:
         """The rows stay float32."""
         return None
 
-    def _load(self, panel: Expr, k: Expr) -> Expr:
-        T.evaluate(prefetch(self.weight.ptr_to([panel, k + PREFETCH_STEPS, 0])))
+    def _load(self, panel: Expr, k: Expr, parts: int) -> Expr:
+        T.evaluate(prefetch_weights(self.weight, panel, k * PANEL, parts))
         return self.weight[panel, k, lanes(0, PANEL)]
 
     def multiply(self, acc: Buffer, first_row: Expr, height: Expr, panel: Expr) -> None:
@@ -40,7 +38,7 @@ class PlainTile:
             height,
             self.depth,
             lambda row, k: self.x[first_row + row, k],
-            lambda k, part: self._load(panel + part, k),
+            lambda k, part: self._load(panel + part, k, int(acc.ty.shape[1])),
         )
 
 
@@ -48,9 +46,10 @@ class PlainTile:
 class Float8Tile(PlainTile):
     """Each byte is moved into a float16, and a block's sums are scaled at its end."""
 
-    def _widen(self, panel: Expr, block: Expr, k: Expr) -> Expr:
+    def _widen(self, panel: Expr, block: Expr, k: Expr, parts: int) -> Expr:
         unit = k * (PANEL // 2)
-        T.evaluate(prefetch(self.weight.ptr_to([panel, block, unit + PREFETCH_STEPS * PANEL])))
+        start = block * int(self.weight.ty.shape[2])
+        T.evaluate(prefetch_weights(self.weight, panel, start + unit, parts))
         codes = T.reinterpret(f"int8x{PANEL}", self.weight[panel, block, lanes(unit, PANEL // 2)])
         extended = reinterpret(cast(codes, "int16"), "uint16")
         return reinterpret(extended << T.uint16(7) & T.uint16(HALF_MASK), "float16")
@@ -68,7 +67,7 @@ class Float8Tile(PlainTile):
                 height,
                 T.min(self.depth - block * BLOCK_INPUTS, BLOCK_INPUTS),
                 lambda row, k: self.x[first_row + row, block * BLOCK_INPUTS + k],
-                lambda k, part: self._widen(panel + part, block, k),
+                lambda k, part: self._widen(panel + part, block, k, parts),
             )
             for part in T.unroll(parts):
                 units: T.let = self.weight[panel + part, block, lanes(VALUE_UNITS, 2 * PANEL)]

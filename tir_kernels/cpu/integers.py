@@ -11,12 +11,11 @@ from tvm.tirx import Buffer, Expr
 
 from tir_kernels.cpu.archs import level_of
 from tir_kernels.cpu.inputs import START, STEP, SUM, ToIntegers
-from tir_kernels.cpu.vectors import cast, lanes, prefetch, reinterpret
+from tir_kernels.cpu.vectors import cast, lanes, prefetch_weights, reinterpret
 from tir_kernels.formats.codes import Codes
 from tir_kernels.formats.grouped import GroupedIntegers
 from tir_kernels.formats.plain import PANEL
 
-PREFETCH_BYTES = 2048
 MAX_UNROLLED_SUMS = 8  # with more, LLVM interleaves the steps and runs out of registers
 
 
@@ -149,6 +148,7 @@ class WordTile:
         rows, columns = T.meta_var((int(acc.ty.shape[0]), int(acc.ty.shape[1]) * vectors))
         groups = T.meta_var(matrix.block_inputs // matrix.group)  # in a block
         words = T.meta_var(matrix.group // 2 // matrix.fields)  # of a channel in a group
+        word_units = T.meta_var(matrix.block_units // words // groups)  # with a share of the scales
         fields = T.meta_var(2 * matrix.fields // self.per_lane)
         for block, own in T.grid(matrix.num_blocks, groups):
             group: T.let = block * groups + own
@@ -161,9 +161,9 @@ class WordTile:
                         )
             for turn in range(words):
                 word: T.let = own * words + turn
-                ahead: T.let = PREFETCH_BYTES // 2 + word * (matrix.block_units // words // groups)
+                unit: T.let = block * matrix.block_units + word * word_units
                 for part in T.unroll(columns // vectors):
-                    prefetch(self.weight.ptr_to([panel + part, block, ahead]))
+                    prefetch_weights(self.weight, panel + part, unit, columns // vectors)
                 if height * columns <= MAX_UNROLLED_SUMS:
                     for field in T.unroll(fields):
                         self._step(sums, first_row, height, (panel, block, word, field))

@@ -10,6 +10,7 @@ from tvm.tirx import Buffer, Expr
 from tir_kernels.activations import Arithmetic
 
 LOG2_E = math.log2(math.e)
+PREFETCH_ELEMENTS = 1024
 
 
 def lanes(start: Expr | int, count: int) -> Expr:
@@ -59,6 +60,19 @@ def prefetch(address: Expr) -> Expr:
     """Asks for a cache line. An address past the buffer's end is harmless."""
     read, keep_in_l2, data = 0, 2, 1
     return T.call_llvm_intrin("void", "llvm.prefetch", address, read, keep_in_l2, data)
+
+
+def prefetch_weights(weight: Buffer, panel: Expr, element: Expr, parts: int) -> Expr:
+    """What comes some time after this element of a panel, where `parts` panels are read together.
+
+    Past a panel's end, that is the start of the one `parts` further on. Short panels, such as an
+    expert's, would otherwise wait for memory at each start.
+    """
+    length = math.prod(int(extent) for extent in weight.ty.shape[1:])
+    ahead = element + PREFETCH_ELEMENTS
+    if parts > 1:
+        ahead += T.Select(ahead >= length, (parts - 1) * length, 0)
+    return prefetch(weight.ptr_to([panel, 0, ahead]))
 
 
 def own_function(name: str) -> Any:
