@@ -181,8 +181,8 @@ def build_library(machine, source, **options):
     """
     options |= {"target": machine.flag}
     root = Path(tempfile.mkdtemp(dir=SCRATCH.name))
-    with machine.lock("-".join([source.name, *map(str, options.values())])):
-        half = BuildOptions(**options, artifact_path=machine.folder, build_model_only=True)
+    half = BuildOptions(**options, artifact_path=machine.folder, build_model_only=True)
+    with machine.lock(f"{source.name}-{half.requested_cache_type}-{half.quantization}"):
         library = build(str(source), half)
         shutil.copytree(library, root / library.name)
     machine.skip_unless_runnable()

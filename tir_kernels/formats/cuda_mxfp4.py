@@ -23,7 +23,7 @@ CODE_BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (14, 10, 11, 13))
 """For each chunk, where a unit has the mantissa, the exponent's two bits and the sign of its code.
 The first are their places in a bfloat16, and a shift brings the second or third there."""
 MAX_EXPONENT = 192  # of a scale, in E8M0. The kernels need the room above it
-MAX_FLOAT16_POWER = 13  # of a scale whose weights all lie within that range
+MAX_FLOAT16_POWER = 13  # under a larger scale, a weight of 6 would overflow float16
 
 
 @functools.cache
