@@ -18,6 +18,7 @@ from mlc_paged.engine.outputs import Collector, RequestOutput
 from mlc_paged.engine.params import MAX_LOGPROBS, SamplingParams, load_sampling_defaults
 from mlc_paged.engine.sequence import Sequence as EngineSequence
 from mlc_paged.engine.start import start_engine
+from mlc_paged.engine.truncation import prompt_limit, truncated
 from mlc_paged.errors import UserError, blaming
 from mlc_paged.logs import show_progress
 from mlc_paged.lora.request import LoRARequest
@@ -215,12 +216,12 @@ class LLM:
     ) -> Job[Collector]:
         admission = self._engine.admission
         fields = _as_fields(prompt)
-        text, tokens, chat = self._tokenize(fields, params.prompt_limit(admission.max_seq_len))
+        text, tokens, chat = self._tokenize(fields, prompt_limit(params, admission.max_seq_len))
         if params.stop_strings:
             self._tokenizer.require()
         request = Request(
             next(self._ids),
-            params.truncated(tokens, admission.max_length),
+            truncated(tokens, params, admission.max_length),
             params,
             is_beam_search,
             Constraints.of(self._tokenizer, params, chat),

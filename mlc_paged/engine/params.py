@@ -19,7 +19,6 @@ MAX_CHOICES = 16384
 MAX_LOGPROBS = 128
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 1024, 128
-MAX_TRUNCATED = 2**17  # tokens of a text that is to be truncated
 _LARGE = 1e30
 
 log = logging.getLogger(__name__)
@@ -138,16 +137,6 @@ class SamplingParams:
     @functools.cached_property
     def grammar_source(self) -> GrammarSource | None:
         return grammar_source(self.json_schema, self.regex, self.structured_outputs)
-
-    def prompt_limit(self, max_length: int) -> int:
-        """The most tokens that a prompt may have before it is truncated."""
-        return max(max_length, MAX_TRUNCATED) if self.truncate_prompt_tokens else max_length
-
-    def truncated(self, prompt: list[int], max_length: int) -> list[int]:
-        count = self.truncate_prompt_tokens
-        if count == -1:
-            count = max(max_length - (self.max_tokens or 1), 1)
-        return prompt[-count:] if count else prompt
 
     def _check_stops(self) -> None:
         if not isinstance(self.stop, Iterable | None) or not isinstance(

@@ -9,6 +9,7 @@ from typing import Any
 from mlc_paged.engine.constraints import NO_CONSTRAINTS, Constraints
 from mlc_paged.engine.messages import Request
 from mlc_paged.engine.params import SamplingParams
+from mlc_paged.engine.truncation import prompt_limit, truncated
 from mlc_paged.errors import ContextLengthError, blaming
 from mlc_paged.lora.request import LoRARequest
 from mlc_paged.server.errors import ApiError
@@ -101,7 +102,7 @@ class Preparer:
             self.tokenizer.require()
         chat = None
         if task.chat:
-            chat = self.tokenizer.prepare_chat(task.chat, params.prompt_limit(self.max_length))
+            chat = self.tokenizer.prepare_chat(task.chat, prompt_limit(params, self.max_length))
             prompts = [self._fitted(chat.ids, task)]
         else:
             prompts = self._encode_prompts(task)
@@ -122,7 +123,7 @@ class Preparer:
     def _encode_prompts(self, task: Task) -> list[list[int]]:
         """The longest go first, so that a refusal does not wait for all the others."""
         given = task.prompts
-        limit = task.params.prompt_limit(self.max_length)
+        limit = prompt_limit(task.params, self.max_length)
         most = max(MAX_PROMPT_TOKENS, self.max_length)
         prompts: list[list[int]] = [[] for _ in given]
         num_tokens = 0
@@ -139,7 +140,7 @@ class Preparer:
         return prompts
 
     def _fitted(self, ids: list[int], task: Task) -> list[int]:
-        prompt = task.params.truncated(ids, self.max_length)
+        prompt = truncated(ids, task.params, self.max_length)
         wanted = 1 if task.lowers_max_tokens else task.params.max_tokens or 1
         if len(prompt) + wanted > self.max_length:
             raise ContextLengthError(
