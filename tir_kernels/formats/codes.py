@@ -15,6 +15,16 @@ from tir_kernels.formats.quantized import Quantized
 from tir_kernels.layout import Index
 
 
+def look_up(table: tuple[int, ...], index: Expr) -> Expr:
+    """`table[index]` in TIR, with no memory access."""
+    from tvm import tirx
+
+    chosen: Any = 0
+    for number, value in enumerate(table):
+        chosen = tirx.Select(index == number, value, chosen)
+    return chosen
+
+
 class Codes(GroupedIntegers):
     """After a block's scales and offsets come words with the codes' higher bits.
 
@@ -70,19 +80,12 @@ class Codes(GroupedIntegers):
             yield self.high_units, np.stack(words, -1)
 
     def _level(self, units: Callable[[Expr], Expr], row: Expr, column: Expr) -> Expr:
-        from tvm import tirx
-
         code = super()._level(units, row, column) & 15
         if self.high_bits:
             unit, shift = self.locate_high(row, column)
             high = units(unit).astype("int32") >> shift.astype("int32")
             code |= (high & 2**self.high_bits - 1) << 4
-        if self.table is None:
-            return code - self.center
-        level: Any = 0
-        for number, value in enumerate(self.table):
-            level = tirx.Select(code == number, value, level)
-        return level
+        return code - self.center if self.table is None else look_up(self.table, code)
 
     def dummy(self, index: Expr, normal: Callable[[Expr], Expr]) -> Expr:
         """The codes are uniform."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from tir_kernels.formats import rounding
 from tir_kernels.formats.base import DUMMY_STD, Array, Expr
-from tir_kernels.formats.codes import CudaFloat4, FourBitFloats
+from tir_kernels.formats.codes import CudaFloat4, FourBitFloats, look_up
 from tir_kernels.formats.grouped import GROUP
 from tir_kernels.formats.mxfp4 import EXPONENT_BIAS, MXFP4
 from tir_kernels.formats.quantized import Quantized
@@ -92,19 +92,13 @@ class CudaMxfp4(FourBitFloats):
         def unit(number: Expr) -> Expr:
             return stored[row // self.panel, column // self.block_inputs, number].astype("int32")
 
-        def select(number: Expr, values: tuple[int, ...]) -> Expr:
-            chosen: Any = 0
-            for own, value in enumerate(values):
-                chosen = tirx.Select(number == own, value, chosen)
-            return chosen
-
         line = column // GROUP % 2 * self.panel + row % self.panel
         codes = unit(8 * line + column % 8)
-        places = (select(column // 8 % 4, own) for own in zip(*CODE_BITS, strict=True))
+        places = (look_up(own, column // 8 % 4) for own in zip(*CODE_BITS, strict=True))
         code = sum((codes >> place & 1) << bit for bit, place in enumerate(places))
         exponent = unit(self.field_units + line // 2) >> (line % 2 * 8).astype("int32") & 0xFF
         scale = tirx.reinterpret("float32", tirx.max(exponent << 23, 1 << 22))  # 0 is 2^-127
-        return select(code, self.table).astype("float32") * 0.5 * scale
+        return look_up(self.table, code).astype("float32") * 0.5 * scale
 
     def dummy(self, index: Expr, normal: Callable[[Expr], Expr]) -> Expr:
         """The codes are uniform. Two scales are mixed, since no one power of two has the spread."""
