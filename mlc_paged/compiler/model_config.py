@@ -106,6 +106,7 @@ def _check_spellings_agree(raw: dict[str, Any]) -> None:
     ropes = (old, of_full_layers if isinstance(of_full_layers, dict) else new)
     spellings = {
         "dtype and torch_dtype": [raw.get("dtype"), raw.get("torch_dtype")],
+        "num_experts and num_local_experts": [raw.get("num_experts"), raw.get("num_local_experts")],
         "RoPE's type and rope_type": [
             rope.get(key) for rope in ropes for key in ("type", "rope_type")
         ],

@@ -27,7 +27,8 @@ from tir_kernels.sampler_row import NO_TOKEN
 ROWS_A_SEQ = 10  # in a long step, so that it far outlasts the host's work for each sequence
 NO_DRAFT = Draft()
 NO_TOKEN_ERROR = (
-    "The logits are not finite, or every token is banned. If the model is q0f16, try q0bf16."
+    "The logits are not finite, or every token is banned. If the model is q0f16, try q0bf16. "
+    "Otherwise its checkpoint may hold a NaN."
 )
 
 

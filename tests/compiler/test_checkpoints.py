@@ -145,6 +145,10 @@ def test_yarns_attn_factor_is_ignored_as_in_transformers_with_a_warning(caplog):
     [
         ({"rope_theta": 1e6}, "rope_theta in config.json disagree"),
         (
+            {"model_type": "qwen3_moe", "num_experts": 19, "num_local_experts": 20},
+            "num_local_experts in config.json disagree",
+        ),
+        (
             {"rope_scaling": {"type": "linear", "factor": 2.0}},
             "type and rope_type in config.json disagree",
         ),
