@@ -1,8 +1,8 @@
 """Lists what programs can depend on, one fact a line, so that an addition only adds lines.
 
-To record a release, run it on that release's code:
+To record a release, run this in its checkout:
 
-    PYTHONPATH=RELEASE python tests/release/surface.py > tests/release/surface-VERSION.json
+    python -m tests.release.surface > tests/release/surface-VERSION.json
 """
 
 import contextlib
@@ -15,12 +15,16 @@ import re
 import runpy
 import sys
 import tempfile
+import typing
 from pathlib import Path
 from unittest import mock
+
+import pydantic
 
 import mlc_paged
 from mlc_paged import LLM, CompiledModel, SamplingParams, cli
 from mlc_paged.options import BuildOptions, EngineOptions
+from mlc_paged.server import protocols
 from tests.checkpoints import TINY, artifact_for
 from tests.commands import ROOT
 from tests.conftest import Machine
@@ -76,6 +80,21 @@ ROUTES = {
             {"logprobs": True, "top_logprobs": 1, "logit_bias": {"50": 100}},
         ],
     ),
+}
+# The other routes' plainest bodies. The greedy tokens are text, which gives a reply all its parts.
+GREEDY = {"model": MODEL, "temperature": 0}
+OTHER_BODIES = {
+    "/v1/responses": [
+        GREEDY | {"input": "a", "max_output_tokens": 16, "stream": stream}
+        for stream in (False, True)
+    ],
+    "/v1/messages": [
+        GREEDY | {"messages": MESSAGES[-1:], "max_tokens": 16, "stream": stream}
+        for stream in (False, True)
+    ],
+    "/v1/messages/count_tokens": [{"model": MODEL, "messages": MESSAGES[-1:]}],
+    "/tokenize": [{"prompt": "a", "return_token_strs": True}, {"messages": MESSAGES[-1:]}],
+    "/detokenize": [{"tokens": [5, 6]}],
 }
 LIBRARY_FUNCTIONS = (
     "allocate_kv_cache",
@@ -206,23 +225,44 @@ def _fields_of(value, path):
 
 
 def _replies_in(text):
-    if not text.startswith("data: "):
+    if not text.startswith(("data: ", "event: ")):
         return [json.loads(text)]
     return [json.loads(event) for event in re.findall(r"^data: (\{.*)$", text, re.MULTILINE)]
 
 
+def _options_of(kind, path, outer=()):
+    """The path of each field that a body is read for."""
+    if not (inspect.isclass(kind) and issubclass(kind, pydantic.BaseModel)):
+        for inner in typing.get_args(kind):
+            yield from _options_of(inner, path, outer)
+    elif kind not in outer:  # some hold others of their own kind
+        for name, field in kind.model_fields.items():
+            inner = f"{path}.{field.alias or name}"
+            yield inner
+            yield from _options_of(field.annotation, inner, (*outer, kind))
+
+
+def _post(server, route, plainest, options):
+    status, text = server.fetch(route, plainest | options)
+    yield f"POST {route} {json.dumps(options)} gives {status}"
+    kind = "event" if options.get("stream") else "reply"
+    for reply in _replies_in(text):
+        yield from _fields_of(reply, f"POST {route} {kind}")
+
+
 def http(server):
+    for route, body in protocols.ROUTES.items():
+        yield from _options_of(body, f"POST {route} body")
     for route, (plainest, own_options) in ROUTES.items():
         for options in [*COMMON_OPTIONS, *own_options]:
-            status, text = server.fetch(route, plainest | {"max_tokens": 2} | options)
-            yield f"POST {route} {json.dumps(options)} gives {status}"
-            kind = "event" if options.get("stream") else "reply"
-            for reply in _replies_in(text):
-                yield from _fields_of(reply, f"POST {route} {kind}")
-    for route in ("/health", "/metrics", "/v1/models", f"/v1/models/{MODEL}"):
+            yield from _post(server, route, plainest | {"max_tokens": 2}, options)
+    for route, bodies in OTHER_BODIES.items():
+        for body in [*bodies, {"model": 0}]:  # the last for the shape of an error
+            yield from _post(server, route, {}, body)
+    for route in ("/health", "/metrics", "/version", "/v1/models", f"/v1/models/{MODEL}"):
         status, text = server.fetch(route)
         yield f"GET {route} gives {status}"
-        if route.startswith("/v1"):
+        if route.startswith(("/v1", "/version")):
             yield from _fields_of(json.loads(text), f"GET {route} reply")
     metrics = server.fetch("/metrics")[1]
     for name, kind in re.findall(r"^# TYPE (mlc_paged_\w+) (\w+)", metrics, re.MULTILINE):

@@ -9,14 +9,16 @@ from tests.checkpoints import TINY, artifact_for
 from tests.release import surface
 from tests.server.conftest import MODEL, serving
 
-RELEASED = json.loads(Path(__file__).with_name("surface-0.1.0.json").read_text())
+RELEASES = [json.loads(path.read_text()) for path in Path(__file__).parent.glob("surface-*.json")]
 
 
 def lost(part, facts):
-    assert RELEASED[part]
-    # The engine chooses this default, and the next test holds it to the released one.
-    chosen = (re.sub(r"(max_num_seqs(=| defaults to ))None", r"\g<1>256", fact) for fact in facts)
-    return sorted(set(RELEASED[part]) - set(chosen))
+    released = {fact for release in RELEASES for fact in release[part]}
+    assert released
+    facts = set(facts)
+    # The engine chooses this default, and the next test holds it to 0.1.0's.
+    chosen = {re.sub(r"(max_num_seqs(=| defaults to ))None", r"\g<1>256", fact) for fact in facts}
+    return sorted(released - facts - chosen)
 
 
 def test_max_num_seqs_is_256_unless_a_gpu_has_memory_to_spare(machine):
