@@ -16,7 +16,7 @@ from tests.artifacts import edit_manifest
 from tests.checkpoints import TINY, artifact_for
 from tests.commands import run
 from tests.native.conftest import compile_program, run_program
-from tests.release.kept import RELEASED
+from tests.release.kept import FORMAT_1
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1 = (
@@ -200,7 +200,7 @@ def test_a_library_must_fit_the_gpus_shared_memory(
     cpu, runner, a10, tmp_path, version, library, cause
 ):
     """The library's file is left out, so one that fits gets as far as being missed."""
-    source = RELEASED / "cuda-q0bf16" if version == 1 else artifact_for(cpu, TINY)
+    source = FORMAT_1 / "cuda-q0bf16" if version == 1 else artifact_for(cpu, TINY)
     folder = shutil.copytree(source, tmp_path / "a", ignore=shutil.ignore_patterns("*.so"))
     edit_manifest(folder, lambda manifest: manifest["library"].update(library))
     code = "import sys, mlc_paged; mlc_paged.CompiledModel(sys.argv[1])"

@@ -1,33 +1,34 @@
-"""The artifacts of format version 1, which fd50836 made with `record.py`."""
+"""The artifacts that each release made with its `record.py`. Format version 1 is fd50836's."""
 
 import shutil
-from pathlib import Path
 
 from mlc_paged.artifact import Manifest, digest
 from mlc_paged.compiler.build import build, code_key
 from mlc_paged.options import BuildOptions
 from tests.artifacts import edit_manifest
-from tests.release.record import CHECKPOINT
+from tests.release.checkpoints import QWEN2
+from tests.release.record import folder_of
 
-RELEASED = Path(__file__).parent / "format-1"
+FORMAT_1 = folder_of(1)
+NAMES = {1: ("q0bf16", "q8f16_1", "q4bf16_1"), 2: ("fp8", "recurrent", "mxfp4", "gptq")}
 
 
-def recompiled(machine, quantization):
+def recompiled(machine, kind, format_version=1):
     """Kept with the other libraries, so that a GPU's can come from another machine."""
-    name = f"{machine.target.device}-{quantization}"
-    folder = machine.folder / f"released-{name}-{code_key()}"
+    name = f"{machine.target.device}-{kind}"
+    folder = machine.folder / f"released-{format_version}-{name}-{code_key()}"
     with machine.lock(f"released-{name}"):
         if not list(folder.glob("*.so")):
-            shutil.copytree(RELEASED / name, folder, dirs_exist_ok=True)
+            shutil.copytree(folder_of(format_version) / name, folder, dirs_exist_ok=True)
             build(str(folder), BuildOptions(target=machine.flag))
     machine.skip_unless_runnable()
     return folder
 
 
 def with_library(cpu, root):
-    """A released artifact under its first name, with today's library in place of its own."""
+    """A format 1 artifact under its first name, with today's library in place of its own."""
     folder = root / "checkpoint-q0bf16-vllm-cpu"
-    shutil.copytree(RELEASED / "cpu-q0bf16", folder)
+    shutil.copytree(FORMAT_1 / "cpu-q0bf16", folder)
     upgraded = recompiled(cpu, "q0bf16")
     library = Manifest.read(upgraded).library
     shutil.copy(upgraded / library.file, folder)
@@ -35,7 +36,7 @@ def with_library(cpu, root):
 
     def adopt(manifest):
         manifest["library"].update(entry)
-        manifest["source_key"] = digest(str(CHECKPOINT.resolve()))
+        manifest["source_key"] = digest(str(QWEN2.resolve()))
 
     edit_manifest(folder, adopt)
     return folder

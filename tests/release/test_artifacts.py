@@ -1,4 +1,4 @@
-"""Artifacts of format version 1 keep working."""
+"""The artifacts of every release keep working."""
 
 import json
 import shutil
@@ -15,8 +15,9 @@ from mlc_paged.runtime.step_inputs import StepInputs
 from mlc_paged.text.tokenizer import Tokenizer
 from tests.artifacts import flip_bit, follow_remedy, zero_half
 from tests.reference import packed
-from tests.release.kept import RELEASED, recompiled, with_library
-from tests.release.record import CHECKPOINT, PROMPT, QUANTIZATIONS, TARGETS, logits_of
+from tests.release.checkpoints import QWEN2
+from tests.release.kept import FORMAT_1, NAMES, recompiled, with_library
+from tests.release.record import PROMPT, TARGETS, folder_of, logits_of
 from tir_kernels.formats import FORMATS
 
 
@@ -27,20 +28,23 @@ def stored_tensors(folder):
     return {name: (t.dtype, t.shape, t.tobytes()) for name, t in tensors.items()}
 
 
-@pytest.mark.parametrize("quantization", QUANTIZATIONS)
-def test_it_recompiles_and_gives_the_logits_that_it_gave_then(machine, quantization):
+@pytest.mark.parametrize(("version", "kind"), [(v, kind) for v in NAMES for kind in NAMES[v]])
+def test_it_recompiles_and_gives_the_logits_that_it_gave_then(machine, version, kind):
     if machine.target.device == "opencl":
-        pytest.skip("that release had no such back end")
-    folder = recompiled(machine, quantization)
-    released = RELEASED / f"{machine.target.device}-{quantization}"
+        pytest.skip("no artifact of this back end is kept")
+    folder = recompiled(machine, kind, version)
+    released = folder_of(version) / f"{machine.target.device}-{kind}"
     assert stored_tensors(folder) == stored_tensors(released)
     logits = logits_of(CompiledModel(folder))
-    # The logits' spread is 1. Targets round activations differently, and a wrong order is noise.
-    on_cpu = np.load(RELEASED / f"cpu-{quantization}-logits.npy")
-    np.testing.assert_allclose(logits, on_cpu, rtol=0, atol=0.15)
+    then = np.load(f"{released}-logits.npy")
     # VNNI's sums are the same integers.
-    if machine.target.arch.removesuffix("+vnni") == Manifest.read(released).library.arch:
-        np.testing.assert_allclose(logits, np.load(f"{released}-logits.npy"), rtol=0, atol=2e-3)
+    arch = Manifest.read(released).library.arch
+    is_alike = arch in (machine.target.arch, machine.target.arch.removesuffix("+vnni"))
+    # The logits' spread is 1. Targets round activations differently, and a wrong order is noise.
+    np.testing.assert_allclose(logits, then, rtol=0, atol=2e-3 if is_alike else 0.15)
+    if version == 1:  # in its formats, both back ends have the same weights
+        on_cpu = np.load(FORMAT_1 / f"cpu-{kind}-logits.npy")
+        np.testing.assert_allclose(logits, on_cpu, rtol=0, atol=0.15)
 
 
 def test_recompiling_upgrades_the_format_and_adds_checksums(cpu, tmp_path):
@@ -48,7 +52,7 @@ def test_recompiling_upgrades_the_format_and_adds_checksums(cpu, tmp_path):
     assert json.loads((folder / "manifest.json").read_text())["format_version"] == FORMAT_VERSION
     params = SamplingParams(temperature=0, max_tokens=1)
     (result,) = LLM(folder).generate({"prompt_token_ids": PROMPT}, params)
-    assert result.outputs[0].token_ids == [np.load(RELEASED / "cpu-q0bf16-logits.npy")[-1].argmax()]
+    assert result.outputs[0].token_ids == [np.load(FORMAT_1 / "cpu-q0bf16-logits.npy")[-1].argmax()]
     zero_half(next(folder.glob("weights-*-head.*")))
     with pytest.raises(ValueError, match=r"head\.safetensors is damaged \(its checksum"):
         CompiledModel(folder)
@@ -62,7 +66,7 @@ def whole(cpu, tmp_path):
 def test_it_runs_as_it_is_and_stays_unchanged(whole):
     before = (whole / "manifest.json").read_bytes()
     model = CompiledModel(whole)
-    want = np.load(RELEASED / "cpu-q0bf16-logits.npy")
+    want = np.load(FORMAT_1 / "cpu-q0bf16-logits.npy")
     np.testing.assert_allclose(logits_of(model), want, rtol=0, atol=0.15)
     assert (model.manifest.eos_token_ids, model.manifest.sampling_defaults) == ([1], {})
     assert Tokenizer(whole).encode("AB") == [2, 3]
@@ -85,19 +89,19 @@ def test_a_build_from_the_checkpoint_replaces_weights_that_it_cannot_verify(whol
     flip_bit(next(whole.glob("weights-*-head.*")), 8)
     with pytest.raises(ValueError, match="--model CHECKPOINT") as caught:
         CompiledModel(whole)
-    follow_remedy(caught.value, CHECKPOINT)
-    assert stored_tensors(whole) == stored_tensors(RELEASED / "cpu-q0bf16")
+    follow_remedy(caught.value, QWEN2)
+    assert stored_tensors(whole) == stored_tensors(FORMAT_1 / "cpu-q0bf16")
 
 
 def test_a_build_of_the_library_alone_keeps_its_weights(whole):
     weights = Manifest.read(whole).weights
     options = BuildOptions(target="cpu", artifact_path=whole.parent, build_model_only=True)
-    assert build(str(CHECKPOINT), options) == whole
+    assert build(str(QWEN2), options) == whole
     assert Manifest.read(whole).weights == weights
     assert len(CompiledModel(whole).weights) == len(stored_tensors(whole))
 
 
-@pytest.mark.parametrize("quantization", QUANTIZATIONS)
+@pytest.mark.parametrize("quantization", NAMES[1])
 @pytest.mark.parametrize("device", TARGETS)
 def test_todays_conversion_gives_the_same_recipe_and_bytes(tmp_path, device, quantization):
     options = BuildOptions(
@@ -106,8 +110,8 @@ def test_todays_conversion_gives_the_same_recipe_and_bytes(tmp_path, device, qua
         artifact_path=tmp_path,
         convert_weights_only=True,
     )
-    today = build(str(CHECKPOINT), options)
-    released = RELEASED / f"{device}-{quantization}"
+    today = build(str(QWEN2), options)
+    released = FORMAT_1 / f"{device}-{quantization}"
     assert Manifest.read(today).recipe == Manifest.read(released).recipe
     assert stored_tensors(today) == stored_tensors(released)
 
@@ -152,8 +156,17 @@ def test_a_packing_keeps_its_bytes_or_raises_its_version():
 
 
 def test_a_released_library_lists_enough_to_be_called(cpu):
-    released = StepInputs(json.loads((RELEASED / "step-inputs.json").read_text()), RELEASED)
+    released = StepInputs(json.loads((FORMAT_1 / "step-inputs.json").read_text()), FORMAT_1)
     today = CompiledModel(recompiled(cpu, "q0bf16")).metadata["engine"]["arguments"]
     for function, names in released.arguments.items():
         assert list(names) == [name for name in today[function] if name in names]
     assert len(released.sample_fields) == 20
+
+
+@pytest.mark.parametrize("kind", NAMES[2])
+def test_the_engine_can_still_call_a_library_of_format_2(cpu, kind):
+    engine = json.loads((folder_of(2) / f"cpu-{kind}-step-inputs.json").read_text())
+    today = CompiledModel(recompiled(cpu, kind, 2)).metadata["engine"]
+    assert StepInputs(engine, folder_of(2)).arguments
+    for function, names in engine["arguments"].items():
+        assert names == [name for name in today["arguments"][function] if name in names]
