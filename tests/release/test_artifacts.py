@@ -155,18 +155,20 @@ def test_a_packing_keeps_its_bytes_or_raises_its_version():
     }
 
 
+def check_arguments_keep_their_order(released, artifact):
+    today = CompiledModel(artifact).metadata["engine"]["arguments"]
+    for function, names in released.items():
+        assert list(names) == [name for name in today[function] if name in names]
+
+
 def test_a_released_library_lists_enough_to_be_called(cpu):
     released = StepInputs(json.loads((FORMAT_1 / "step-inputs.json").read_text()), FORMAT_1)
-    today = CompiledModel(recompiled(cpu, "q0bf16")).metadata["engine"]["arguments"]
-    for function, names in released.arguments.items():
-        assert list(names) == [name for name in today[function] if name in names]
+    check_arguments_keep_their_order(released.arguments, recompiled(cpu, "q0bf16"))
     assert len(released.sample_fields) == 20
 
 
 @pytest.mark.parametrize("kind", NAMES[2])
 def test_the_engine_can_still_call_a_library_of_format_2(cpu, kind):
     engine = json.loads((folder_of(2) / f"cpu-{kind}-step-inputs.json").read_text())
-    today = CompiledModel(recompiled(cpu, kind, 2)).metadata["engine"]
     assert StepInputs(engine, folder_of(2)).arguments
-    for function, names in engine["arguments"].items():
-        assert names == [name for name in today["arguments"][function] if name in names]
+    check_arguments_keep_their_order(engine["arguments"], recompiled(cpu, kind, 2))
