@@ -79,9 +79,7 @@ class Exporter:
         self.ops.add_copy_blocks(self.layout, sizes("slabs")[0] if has_groups else num_slabs)
         add_engine_functions(self.ops, self.spec.vocab_size, self.weight_plan)
 
-        engine = metadata.of_engine(
-            self.builder.get(), self.spec, self.groups, self.ops.activation_dtype
-        )
+        engine = metadata.of_engine(self.builder.get(), self.groups)
         if self.spec.lora_rank:
             engine["lora"] = self.adapter_layout.to_json(self.spec.tensor_parallel_size)
         fields = {

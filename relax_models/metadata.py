@@ -7,7 +7,8 @@ import numpy as np
 from tvm import IRModule, relax
 
 from relax_models.cache import CachePlan
-from relax_models.spec import DeltaNet, LayerSpec, Mlp, ModelSpec
+from relax_models.spec import Mlp, ModelSpec
+from relax_models.temporaries import temporaries
 from relax_models.weights import WeightSpec
 from tir_kernels import sampler_row
 from tir_kernels.layout import MAX_DECODE_QUERIES, CacheLayout
@@ -70,38 +71,25 @@ def of_cache(cache_type: str, layout: CacheLayout, num_slabs: int) -> Fields:
     }
 
 
-def of_engine(
-    module: IRModule, spec: ModelSpec, groups: CachePlan, activation_dtype: str
-) -> Fields:
+def of_engine(module: IRModule, groups: CachePlan) -> Fields:
     """Names a step's inputs in the order that this library takes them, for a runtime to follow."""
-    arguments = {
-        name.name_hint: [parameter.name for parameter in function.params]
+    functions = {
+        name.name_hint: function
         for name, function in module.functions_items()
         if isinstance(function, relax.Function)
     }
     return {
         "sample_fields": list(sampler_row.FIELDS),
-        "arguments": arguments,
+        "arguments": {
+            name: [parameter.name for parameter in function.params]
+            for name, function in functions.items()
+        },
         "row_alignment": ROW_ALIGNMENT,
         "cache_groups": {"windows": groups.windows, "num_slabs": groups.num_slabs},
-        "activations_per_token": max(
-            _activations(spec, layer, activation_dtype) for layer in spec.layers
-        ),
+        # A step that verifies drafts needs none that these lack.
+        "temporaries": {
+            name: temporaries(function)
+            for name, function in functions.items()
+            if name.endswith(("_evaluate_rows", "decode"))
+        },
     }
-
-
-def _activations(spec: ModelSpec, layer: LayerSpec, activation_dtype: str) -> int:
-    """The widths of the rows that a layer makes. A step's memory is estimated at 6 bytes each."""
-    mixer = layer.mixer
-    if isinstance(mixer, DeltaNet):  # the projection, and then the convolution's results
-        heads = 2 * (mixer.kernel_spec.conv_width + mixer.kernel_spec.value_width)
-    else:
-        heads = (mixer.num_heads * (1 + mixer.output_gate) + mixer.num_kv_heads) * mixer.head_dim
-    extra = spec.per_layer_embeddings
-    per_layer = len(spec.layers) * extra.width if extra else 0
-    experts = layer.experts
-    pairs = experts.top_k * (spec.hidden_size + experts.width) if experts else 0
-    if experts and activation_dtype == "bfloat16":
-        # A pair's input, gated row and result then take only 2 bytes a value.
-        pairs = experts.top_k * (2 * spec.hidden_size + experts.width) // 3
-    return spec.hidden_size + heads + layer.feed_forward.width + per_layer + pairs

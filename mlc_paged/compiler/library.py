@@ -16,6 +16,7 @@ from mlc_paged.compiler.kernel_types import check_calls
 from mlc_paged.compiler.toolchains import cxx, toolchain_for
 from mlc_paged.errors import UserError
 from mlc_paged.target import Target
+from relax_models.temporaries import plan_memory
 from tir_kernels.deferred import DeferredKernel
 
 CACHE_VARIABLE = "MLC_PAGED_KERNEL_CACHE"
@@ -58,9 +59,7 @@ def _relax_passes() -> tvm.transform.Pass:
     passes = relax.transform
     return tvm.transform.Sequential(
         [
-            passes.RemovePurityChecking(),
-            passes.StaticPlanBlockMemory(),
-            passes.LowerAllocTensor(),
+            plan_memory(),
             _bucket_allocations,
             passes.LowerRuntimeBuiltin(),
             passes.ComputePrimValue(),

@@ -11,6 +11,7 @@ from mlc_paged.runtime.device import GIB
 from mlc_paged.runtime.executor import MAX_PADDED_ROWS, scratch_width
 from mlc_paged.runtime.loading import weight_bytes
 from mlc_paged.runtime.model import CompiledModel
+from mlc_paged.runtime.pool import pool_bytes
 
 MIN_USEFUL_TOKENS = 2**16  # leaves room for cached prefixes where few or short sequences run
 AMPLE_BYTES = 32 * GIB
@@ -28,17 +29,11 @@ def _size(num_bytes: int) -> str:
 
 
 def _working_bytes(models: Sequence[CompiledModel], max_tokens: int, max_samples: int) -> int:
-    """An upper estimate.
-
-    Pooled buffers come in powers of two, which costs up to 4 times the largest.
-    """
-    metadata = models[0].metadata
-    heads = (metadata["num_heads"] + metadata["num_kv_heads"]) * metadata["head_dim"]
-    of_first_layer = metadata["hidden_size"] + heads + metadata["intermediate_size"]
-    token_bytes = 6 * metadata["engine"].get("activations_per_token", of_first_layer)
-    logit_rows = 4 * max(max_samples, MAX_PADDED_ROWS) + 2 * max_samples
-    logit_bytes = 4 * logit_rows * scratch_width(models)
-    return 4 * max_tokens * token_bytes + logit_bytes + models[0].device.reserved_bytes
+    """An upper bound for the steps' temporaries, the sampler's scratch and the driver's needs."""
+    rows = max(max_samples, MAX_PADDED_ROWS)
+    pooled = pool_bytes([model.metadata for model in models], max(max_tokens, rows), rows)
+    scratch = 2 * max_samples * scratch_width(models) * 4
+    return pooled + scratch + models[0].device.reserved_bytes
 
 
 def _weight_bytes(models: Sequence[CompiledModel]) -> int:

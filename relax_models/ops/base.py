@@ -296,7 +296,11 @@ class Ops(Emitter, ABC):
         return plan.max_workers(wave, num_seqs)
 
     def new_partials(self, spec: AttentionSpec, workers: Size, queries: Size, width: int) -> Var:
-        """For the results of splits. A worker has at most two."""
+        """For the results of splits. A worker has at most two.
+
+        TVM allocates for a size's bound, so drafts of every length use one buffer, a prefill's.
+        """
+        queries = tirx.min(queries, MAX_DECODE_QUERIES)
         return self.new([2 * workers, spec.num_head_tasks, queries * spec.group, width], "float32")
 
     @abstractmethod

@@ -100,7 +100,7 @@ class Routes:
 
     def partial_sums(self) -> Var:
         """`wgmma`'s product, as `[tokens, splits, out_features]`."""
-        splits: Size = tirx.const(0, "int64")  # so that other routes take no memory for it
+        splits: Size = tirx.const(0, "int64")  # for the other routes
         for rows, tile in self._wgmma_tiles:
             own = choose_splits(self.matrix, tile, self.num_rows, self.tuning.multiprocessors)
             splits = tirx.Select(self._is_in(rows), own, splits)
