@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.harness import LAYERS
+from tests.kernels.harness import LAYERS, Shape, layer_for
 
 EDGE_LENGTHS = [1, 15, 16, 17, 255, 256, 257, 513]
 QUERIES = {"decode": 1, "multi_query": 4, "prefill": 40}
@@ -20,6 +20,13 @@ def sequences_for(layer, kind, lengths):
 @each_kind
 def test_every_head_layout_and_size_matches_the_reference(any_layer, kind):
     any_layer.check(kind, sequences_for(any_layer, kind, EDGE_LENGTHS))
+
+
+@pytest.mark.gpu
+@each_kind
+def test_the_measured_decode_tile_for_heads_of_256(gpu, kind):
+    layer = layer_for(gpu, "vllm", Shape(16, 4, 256))  # Qwen3.5-9B's
+    layer.check(kind, sequences_for(layer, kind, [*EDGE_LENGTHS, 3000]))
 
 
 @pytest.mark.parametrize("queries", [1, 2, 3, 5, 7, 11, 16])

@@ -359,10 +359,18 @@ def test_the_tiles_of_routers_and_vocabularies(gpu, hidden, channels):
     test_logits_after_a_residual_and_its_norm(Gemms(gpu, case, [1, 9, 32, 33, 63, 64]))
 
 
+RECURRENT_PROJECTION = WithChannels("bfloat16", "plain", 4096, 64, channels=12352)  # Qwen3.5-9B's
+
+
+@pytest.mark.gpu
+def test_the_tiles_of_a_recurrent_layers_projection(gpu):
+    test_logits_after_a_residual_and_its_norm(Gemms(gpu, RECURRENT_PROJECTION, [1, 9, 33, 64]))
+
+
 def test_every_measured_tile_has_a_full_size_case():
     checked = {
         f"{channels}x{depth}-{CUDA.weight_formats[case.scheme].bits or 16}bit"
-        for case in FULL_SIZE
+        for case in [*FULL_SIZE, RECURRENT_PROJECTION]
         for channels, depth in case.shapes.values()
     }
     keys = [key.split("/")[2] for key in measured_entries() if "/linear/" in key]
