@@ -11,6 +11,7 @@ from mlc_paged import LLM, CompiledModel, SamplingParams
 from mlc_paged.artifact import FORMAT_VERSION, Manifest, digest
 from mlc_paged.compiler.build import build
 from mlc_paged.options import BuildOptions
+from mlc_paged.runtime.pool import pool_bytes
 from mlc_paged.runtime.step_inputs import StepInputs
 from mlc_paged.text.tokenizer import Tokenizer
 from tests.artifacts import flip_bit, follow_remedy, zero_half
@@ -171,4 +172,5 @@ def test_a_released_library_lists_enough_to_be_called(cpu):
 def test_the_engine_can_still_call_a_library_of_format_2(cpu, kind):
     engine = json.loads((folder_of(2) / f"cpu-{kind}-step-inputs.json").read_text())
     assert StepInputs(engine, folder_of(2)).arguments
+    assert pool_bytes([{"engine": engine}], 4096, 512) > pool_bytes([{"engine": engine}], 512, 512)
     check_arguments_keep_their_order(engine["arguments"], recompiled(cpu, kind, 2))
