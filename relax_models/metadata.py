@@ -72,7 +72,7 @@ def of_cache(cache_type: str, layout: CacheLayout, num_slabs: int) -> Fields:
 
 
 def of_engine(module: IRModule, groups: CachePlan) -> Fields:
-    """Names a step's inputs in the order that this library takes them, for a runtime to follow."""
+    """For a runtime: a step's inputs in the order that this library takes them, and its memory."""
     functions = {
         name.name_hint: function
         for name, function in module.functions_items()

@@ -1,5 +1,6 @@
 """The buffers that a step allocates, so that the engine can leave room for them and no more."""
 
+import math
 from typing import Any
 
 import tvm
@@ -43,6 +44,6 @@ def _as_linear(size: Any) -> dict[str, int]:
     fixed = evaluate(tokens=0, rows=0)
     return {
         "fixed": fixed,
-        "per_token": -((fixed - evaluate(tokens=_MANY, rows=0)) // _MANY),
-        "per_row": -((fixed - evaluate(tokens=0, rows=_MANY)) // _MANY),
+        "per_token": math.ceil((evaluate(tokens=_MANY, rows=0) - fixed) / _MANY),
+        "per_row": math.ceil((evaluate(tokens=0, rows=_MANY) - fixed) / _MANY),
     }
