@@ -114,6 +114,27 @@ def test_a_download_that_breaks_off_gives_one_message_and_can_be_run_again(folde
     assert fetch_from_hub(folder).returncode == 0
 
 
+def test_a_cache_without_the_files_that_tokenizer_json_replaces_serves_offline(folder):
+    for name in ("vocab.json", "merges.txt"):
+        (folder / name).write_text("{}")
+    with environment_with_hub(folder) as env:
+        assert run("-c", FETCH, env=env).returncode == 0
+    (snapshot,) = folder.parent.glob("hub/*/snapshots/*")
+    for name in ("vocab.json", "merges.txt"):
+        (snapshot / name).unlink(missing_ok=True)
+    result = run("-c", FETCH, env=env | {"HF_HUB_OFFLINE": "1"})
+    assert result.returncode == 0, result.stderr
+
+
+def test_without_tokenizer_json_the_older_vocabulary_is_fetched(folder):
+    (folder / "tokenizer.json").unlink()
+    for name in ("vocab.json", "merges.txt"):
+        (folder / name).write_text("{}")
+    assert fetch_from_hub(folder).returncode == 0
+    fetched = {path.name for path in folder.parent.glob("hub/*/snapshots/*/*")}
+    assert {"vocab.json", "merges.txt"} <= fetched
+
+
 def test_an_artifact_from_the_hub_answers_to_its_id(folder, tmp_path):
     flags = ["--model", "someone/tiny", "--target", "cpu", "--artifact_path", tmp_path / "dist"]
     with environment_with_hub(folder) as env:

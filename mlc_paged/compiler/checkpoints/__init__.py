@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from mlc_paged.compiler.checkpoints import gguf
-from mlc_paged.compiler.checkpoints.checkpoint import Checkpoint
+from mlc_paged.compiler.checkpoints.checkpoint import OLDER_VOCABULARIES, Checkpoint
 from mlc_paged.compiler.checkpoints.merged import MergedCheckpoint, base_of, is_adapter
 from mlc_paged.compiler.checkpoints.place import Place
 from mlc_paged.compiler.checkpoints.transformers_folder import SMALL_FILES, TransformersCheckpoint
@@ -39,6 +39,8 @@ def _open(model: str, revision: str | None, download_dir: Path | None) -> Checkp
     if choice:
         return gguf.GgufCheckpoint(model, place, choice)
     place.fetch(SMALL_FILES)
+    if not place.has(["tokenizer.json"]):
+        place.fetch(OLDER_VOCABULARIES)
     if is_adapter(place):
         return place
     if not (place.folder / "config.json").is_file() and gguf.model_files(place.list_files()):

@@ -25,6 +25,11 @@ TOKENIZER_EXTRAS = [
     "chat_template.jinja",
     PROCESSOR_TEMPLATE,
 ]
+# What `tokenizer.json` replaces. A cache that transformers filled may lack these.
+OLDER_VOCABULARIES = ["tokenizer.model", "vocab.json", "merges.txt"]
+USUAL_TOKENIZER_FILES = [
+    name for name in (*TOKENIZER_FILES, *TOKENIZER_EXTRAS) if name not in OLDER_VOCABULARIES
+]
 GENERATION_CONFIG = "generation_config.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -90,8 +95,10 @@ class Checkpoint(ABC):
         """From this folder or repository, in place of its own."""
         folder = Path(name).expanduser().resolve()
         if not folder.is_dir():
-            files = [*TOKENIZER_FILES, *TOKENIZER_EXTRAS]
-            folder = hub.download(name, None, files, self.place.download_dir)
+            cache = self.place.download_dir
+            folder = hub.download(name, None, USUAL_TOKENIZER_FILES, cache)
+            if not (folder / "tokenizer.json").is_file():
+                hub.download(name, folder.name, OLDER_VOCABULARIES, cache)
         if not holds_tokenizer(folder):
             raise UserError(f"{name} has no tokenizer.")
         self._other_tokenizer = folder

@@ -10,8 +10,7 @@ from mlc_paged.compiler.checkpoints.checkpoint import (
     EMBEDDING,
     GENERATION_CONFIG,
     HEAD,
-    TOKENIZER_EXTRAS,
-    TOKENIZER_FILES,
+    USUAL_TOKENIZER_FILES,
     Checkpoint,
 )
 from mlc_paged.compiler.checkpoints.experts import gather_experts
@@ -30,8 +29,7 @@ SMALL_FILES = [
     peft_files.CONFIG,
     INDEX,
     *quantized.SIDE_FILES,
-    *TOKENIZER_FILES,
-    *TOKENIZER_EXTRAS,
+    *USUAL_TOKENIZER_FILES,
 ]
 _PICKLES = {
     "*model*.bin": "(.bin), which can run code; save it as safetensors",
