@@ -18,7 +18,7 @@ from mlc_paged.engine.states import HybridCacheManager
 from mlc_paged.errors import UserError
 from mlc_paged.lora.store import AdapterStore
 from mlc_paged.options import LARGE_GPU_MAX_SEQS, NGRAM, USUAL_MAX_SEQS, EngineOptions
-from mlc_paged.runtime.adapter_slots import AdapterSlots
+from mlc_paged.runtime.adapter_slots import AdapterSlots, slot_bytes
 from mlc_paged.runtime.executor import Executor
 from mlc_paged.runtime.memory import choose_num_blocks, choose_num_states, has_ample_memory
 from mlc_paged.runtime.model import CompiledModel
@@ -67,6 +67,41 @@ def _default_max_seqs(models: list[CompiledModel], options: EngineOptions) -> in
     return LARGE_GPU_MAX_SEQS if is_large else USUAL_MAX_SEQS
 
 
+def _step_limits(models: list[CompiledModel], options: EngineOptions, max_seq_len: int) -> Limits:
+    """Memory is set aside for the largest step, so each limit is cut to what the others allow."""
+    model = models[0]
+    max_tokens = options.max_num_batched_tokens or model.device.step_tokens
+    max_seqs = options.max_num_seqs or _default_max_seqs(models, options)
+    most_seqs = max_tokens
+    if model.state_elements and options.num_states:
+        most_seqs = min(most_seqs, options.num_states)
+    max_seqs = min(max_seqs, max(most_seqs, USUAL_MAX_SEQS))  # fewer would save little
+    return Limits(
+        max_seqs=max_seqs,
+        max_tokens=min(max_tokens, max_seqs * max_seq_len),
+        max_samples=max_seqs + EXTRA_SAMPLES,
+        max_adapters=options.max_loras if "lora" in model.metadata["engine"] else 0,
+    )
+
+
+def _report_room(options: EngineOptions, limits: Limits, num_states: int, context: int) -> None:
+    running = min(limits.max_seqs, limits.max_tokens, num_states or limits.max_seqs)
+    log.info("Usable context: %d tokens. Sequences in a step: %d.", context, running)
+    if context < (options.context_length or 0):
+        log.warning(
+            "max_model_len is %d, but the cache holds only %d tokens of a sequence.",
+            options.context_length,
+            context,
+        )
+    if options.max_num_seqs and not options.num_states and 0 < num_states < limits.max_seqs:
+        log.warning(
+            "max_num_seqs is %d, but only %d sequences can run: each takes a recurrent state. "
+            "Set num_states, or lower max_num_seqs, whose working space leaves less for states.",
+            options.max_num_seqs,
+            num_states,
+        )
+
+
 def start_engine(
     artifact: Path, tokenizer: Tokenizer, options: EngineOptions, placement: Placement | None = None
 ) -> Engine:
@@ -99,36 +134,33 @@ def _assemble(
             f"max_model_len is {max_seq_len}, and this model takes at most "
             f"{metadata['max_seq_len']} tokens."
         )
-    slots = store = None
-    if "lora" in metadata["engine"]:
-        slots = slots_type(model, options.max_loras)
+    limits = _step_limits(models, options, max_seq_len)
+    step_tokens = limits.max_tokens
+    store, adapter_bytes = None, 0
+    if limits.max_adapters:
+        adapter_bytes = limits.max_adapters * slot_bytes(model)
+        model.device.require_memory(
+            adapter_bytes, f"max_loras={options.max_loras}", "Ask for fewer."
+        )
         named = options.named_adapters.values()
         store = AdapterStore(model, named, max_cached=options.max_cpu_loras or CACHED_ADAPTERS)
-    step_tokens = options.max_num_batched_tokens or model.device.step_tokens
-    max_seqs = options.max_num_seqs or _default_max_seqs(models, options)
-    limits = Limits(
-        max_seqs=max_seqs,
-        max_tokens=step_tokens,
-        max_samples=max_seqs + EXTRA_SAMPLES,
-        max_adapters=slots.count if slots else 0,
-    )
     room: dict[str, Any] = {
         "utilization": options.gpu_memory_utilization,
         "max_seqs": limits.max_seqs,
         "max_tokens": limits.max_tokens,
         "max_samples": limits.max_samples,
+        "adapter_bytes": adapter_bytes,
     }
     num_states = [
         choose_num_states(
             models, requested=options.num_states, num_blocks=options.num_blocks, **room
         )
     ]
-    num_drafting = min(max_seqs, MAX_DRAFTING_SEQS)
+    num_drafting = min(limits.max_seqs, MAX_DRAFTING_SEQS)
     num_states += [STATES_A_DRAFT * num_drafting if m.state_elements else 0 for m in models[1:]]
     num_blocks = choose_num_blocks(
         models,
         requested=options.num_blocks,
-        adapter_bytes=slots.num_bytes if slots else 0,
         state_bytes=sum(4 * m.state_elements * n for m, n in zip(models, num_states, strict=True)),
         **room,
     )
@@ -140,7 +172,7 @@ def _assemble(
         num_blocks=num_blocks,
         max_samples=limits.max_samples,
         num_allowed=num_allowed,
-        adapters=slots,
+        adapters=slots_type(model, limits.max_adapters) if limits.max_adapters else None,
         num_states=num_states,
     )
     pool = BlockPool(executor.num_pool_blocks, model.block_size)
@@ -172,6 +204,5 @@ def _assemble(
         seeds=random.Random(options.seed),
         adapters=store,
     )
-    running = min(max_seqs, num_states[0] or max_seqs)
-    log.info("Usable context: %d tokens. Sequences in a step: %d.", admission.max_length, running)
+    _report_room(options, limits, num_states[0], admission.max_length)
     return Engine(executor, Scheduler(cache, limits), admission, drafter)

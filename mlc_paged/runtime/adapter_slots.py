@@ -17,17 +17,21 @@ NO_SLOT = -1
 _ALIGNMENT = 32  # elements, so that every slot starts on a 64-byte boundary
 
 
+def _slot_width(model: CompiledModel) -> int:
+    elements: int = model.metadata["engine"]["lora"]["num_elements"]
+    return elements + -elements % _ALIGNMENT
+
+
+def slot_bytes(model: CompiledModel) -> int:
+    return _slot_width(model) * np.dtype(model.metadata["dtype"]).itemsize
+
+
 class AdapterSlots:
     """An adapter stays in its slot until it is the one used longest ago."""
 
     def __init__(self, model: CompiledModel, count: int) -> None:
-        elements = model.metadata["engine"]["lora"]["num_elements"]
-        width = elements + -elements % _ALIGNMENT
-        dtype = model.metadata["dtype"]
         self.count = count
-        self.num_bytes = count * width * np.dtype(dtype).itemsize
-        model.device.require_memory(self.num_bytes, f"max_loras={count}", "Ask for fewer.")
-        self._allocate(model.device, width, dtype)
+        self._allocate(model.device, _slot_width(model), model.metadata["dtype"])
         self._held: OrderedDict[bytes, int] = OrderedDict()  # by the adapters' keys
 
     def _allocate(self, device: Device, width: int, dtype: str) -> None:

@@ -1,4 +1,4 @@
-"""Sizes the block pool from the memory that the weights leave."""
+"""Sizes the recurrent states and the block pool from the memory that the weights leave."""
 
 import logging
 import math
@@ -28,12 +28,16 @@ def _size(num_bytes: int) -> str:
     return f"{num_bytes / 2**20:.1f} MiB" if num_bytes >= 2**20 else f"{num_bytes / 2**10:.1f} KiB"
 
 
+def _scratch_bytes(models: Sequence[CompiledModel], max_samples: int) -> int:
+    """The sampler's. It is allocated at the start, and the other working space as steps need it."""
+    return 2 * max_samples * scratch_width(models) * 4
+
+
 def _working_bytes(models: Sequence[CompiledModel], max_tokens: int, max_samples: int) -> int:
     """An upper bound for the steps' temporaries, the sampler's scratch and the driver's needs."""
     rows = max(max_samples, MAX_PADDED_ROWS)
     pooled = pool_bytes([model.metadata for model in models], max(max_tokens, rows), rows)
-    scratch = 2 * max_samples * scratch_width(models) * 4
-    return pooled + scratch + models[0].device.reserved_bytes
+    return pooled + _scratch_bytes(models, max_samples) + models[0].device.reserved_bytes
 
 
 def _weight_bytes(models: Sequence[CompiledModel]) -> int:
@@ -65,6 +69,7 @@ def choose_num_states(
     max_seqs: int,
     max_tokens: int,
     max_samples: int,
+    adapter_bytes: int = 0,
     num_blocks: int | None = None,
 ) -> int:
     """The first model's slots for recurrent states, of which a running sequence needs one."""
@@ -76,7 +81,7 @@ def choose_num_states(
     device = models[0].device
     budget = device.cache_budget(
         weight_bytes=_weight_bytes(models),
-        working_bytes=_working_bytes(models, max_tokens, max_samples),
+        working_bytes=_working_bytes(models, max_tokens, max_samples) + adapter_bytes,
         utilization=utilization,
     )
     useful = max(STATES_A_SEQ * max_seqs, MIN_USEFUL_STATES)
@@ -109,36 +114,52 @@ def choose_num_blocks(
     block_size = models[0].block_size
     num_groups = len(cache_shapes([model.metadata for model in models])[0].windows)
     block_bytes = _block_bytes(models)
-    weights = adapter_bytes + _weight_bytes(models)
+    weights = _weight_bytes(models)
     working = _working_bytes(models, max_tokens, max_samples)
-    free, total = device.memory()
+    others = {"adapters": adapter_bytes, "recurrent states": state_bytes}
+    other_bytes = sum(others.values())
+    breakdown = f"weights {_size(weights)}, working space up to {_size(working)}" + "".join(
+        f", {name} {_size(size)}" for name, size in others.items() if size
+    )
+    options_to_lower = ["max_num_seqs", "max_num_batched_tokens"]
+    options_to_lower += ["max_loras"] * bool(adapter_bytes) + ["num_states"] * bool(state_bytes)
+    remedy = f"Lower {' or '.join(options_to_lower)}."
+    free, _ = device.memory()
+    is_free = f"{_size(free)} are free beside the weights"
+
+    def budget(share: float) -> float:
+        needed = working + other_bytes
+        return device.cache_budget(weight_bytes=weights, working_bytes=needed, utilization=share)
+
     if requested:
         num_blocks = requested
-        num_bytes = num_blocks * block_bytes + state_bytes
-        device.require_memory(num_bytes, f"num_blocks={requested}", "Ask for fewer.")
+        cache = num_blocks * block_bytes
+        device.require_memory(cache, f"num_blocks={requested}", "Ask for fewer.")
+        if cache + other_bytes + _scratch_bytes(models, max_samples) > free:
+            raise UserError(
+                f"num_blocks={requested} takes {_size(cache)}, which does not fit with the rest: "
+                f"{breakdown}, and {is_free}. {remedy}"
+            )
+        if cache + other_bytes + working > free:
+            log.warning(
+                "A large step may run out of memory with num_blocks=%d. %s", requested, remedy
+            )
     else:
-        budget = device.cache_budget(
-            weight_bytes=weights, working_bytes=working + state_bytes, utilization=utilization
-        )
         useful = max(max_seqs * _sequence_blocks(models[0]), MIN_USEFUL_TOKENS // block_size)
         addressable = 2**31 // (block_size * num_groups)
-        num_blocks = min(int(budget // block_bytes), useful, addressable)
+        num_blocks = min(int(budget(utilization) // block_bytes), useful, addressable)
         if num_blocks < 1:
+            if budget(1) >= block_bytes:
+                remedy += " Or raise gpu_memory_utilization."
             raise UserError(
-                f"No memory is left for the cache: the weights take {_size(weights)} of "
-                f"{_size(total)}, a step up to {_size(working)}, and {_size(free)} "
-                "are free. Raise gpu_memory_utilization, lower max_num_batched_tokens or "
-                "max_num_seqs, or size the cache yourself with num_blocks."
+                f"No memory is left for the cache: {breakdown}, and {is_free}. {remedy}"
             )
     log.info(
-        "Memory: weights %s, working space up to %s, %scache %s (%d blocks of %d tokens) "
-        "of %s free.",
-        _size(weights),
-        _size(working),
-        f"recurrent states {_size(state_bytes)}, " if state_bytes else "",
+        "Memory: %s, cache %s (%d blocks of %d tokens). %s.",
+        breakdown,
         _size(num_blocks * block_bytes),
         num_blocks,
         block_size,
-        _size(free),
+        is_free,
     )
     return num_blocks

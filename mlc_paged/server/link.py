@@ -52,7 +52,7 @@ class StopChoice:
 @dataclass(frozen=True)
 class Ready:
     max_length: int  # of a prompt and its output
-    max_seqs: int  # in a step
+    max_seqs: int  # `max_num_seqs`, or the default that the engine chose
     stats: dict[str, float]
 
 

@@ -60,11 +60,8 @@ class Worker:
             threading.Thread(target=self.or_exit, args=[job], daemon=True).start()
         engine = self.engine = _load(start, self._fail)
         gc.freeze()  # full collections would otherwise pause every stream
-        self.server.send(
-            link.Ready(
-                engine.admission.max_length, engine.scheduler.limits.max_seqs, engine.stats()
-            )
-        )
+        max_seqs = start.options.max_num_seqs or engine.scheduler.limits.max_seqs
+        self.server.send(link.Ready(engine.admission.max_length, max_seqs, engine.stats()))
         while True:
             if not engine.has_work:
                 self.changes.get()()
