@@ -98,6 +98,26 @@ def choose_num_states(
     return count
 
 
+def _breakdown(weights: int, working: int, adapters: int, states: int) -> str:
+    """Of the bytes that the engine takes besides the cache."""
+    parts = [f"weights {_size(weights)}", f"working space up to {_size(working)}"]
+    if adapters:
+        parts.append(f"adapters {_size(adapters)}")
+    if states:
+        parts.append(f"recurrent states {_size(states)}")
+    return ", ".join(parts)
+
+
+def _remedy(*, has_adapters: bool, has_states: bool) -> str:
+    """Names the options that would leave more for the cache."""
+    options = ["max_num_seqs", "max_num_batched_tokens"]
+    if has_adapters:
+        options.append("max_loras")
+    if has_states:
+        options.append("num_states")
+    return f"Lower {' or '.join(options)}."
+
+
 def choose_num_blocks(
     models: Sequence[CompiledModel],
     *,
@@ -116,14 +136,9 @@ def choose_num_blocks(
     block_bytes = _block_bytes(models)
     weights = _weight_bytes(models)
     working = _working_bytes(models, max_tokens, max_samples)
-    others = {"adapters": adapter_bytes, "recurrent states": state_bytes}
-    other_bytes = sum(others.values())
-    breakdown = f"weights {_size(weights)}, working space up to {_size(working)}" + "".join(
-        f", {name} {_size(size)}" for name, size in others.items() if size
-    )
-    options_to_lower = ["max_num_seqs", "max_num_batched_tokens"]
-    options_to_lower += ["max_loras"] * bool(adapter_bytes) + ["num_states"] * bool(state_bytes)
-    remedy = f"Lower {' or '.join(options_to_lower)}."
+    other_bytes = adapter_bytes + state_bytes
+    breakdown = _breakdown(weights, working, adapter_bytes, state_bytes)
+    remedy = _remedy(has_adapters=adapter_bytes > 0, has_states=state_bytes > 0)
     free, _ = device.memory()
     is_free = f"{_size(free)} are free beside the weights"
 
